@@ -1,0 +1,108 @@
+"""Foreign arrays as a pointer and a description, and the interface of an array library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cudnn_act.devices.base import Device
+from cudnn_act.dtypes import DType
+
+Shape = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    """All that matters about an array but its address. Strides count bytes."""
+
+    library: Library
+    device: Device
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+
+class View(NamedTuple):
+    """An array's first element, its description, and the object that keeps the memory alive."""
+
+    pointer: int
+    spec: Spec
+    array: Any
+
+
+#: Makes a ``Spec`` or a ``View`` from a tuple, in a third of the time that calling the class takes.
+make = tuple.__new__
+
+
+class Library:
+    """The adapter for one kind of array."""
+
+    #: Its memory comes from an allocator whose reuse we cannot order, on any stream.
+    foreign = False
+    #: A result can be written to again later, as a plan does.
+    mutable = True
+
+    def view(self, array: Any, write: bool) -> View:
+        """Describe ``array``, or refuse it. May raise ``Detour``."""
+        raise NotImplementedError
+
+    def empty(self, spec: Spec, queue: Any) -> View:
+        """Allocate a dense array for work on ``queue``."""
+        raise NotImplementedError
+
+    def result(self, array: Any, queue: Any) -> Any:
+        """What the caller gets for an array from ``empty``, once its work is queued."""
+        return array
+
+    def written(self, array: Any) -> None:
+        """Note that the caller's ``out`` array has been written to."""
+
+    def locate(self, array: Any) -> object:
+        """Something hashable that is equal for arrays to which ``upload`` gives the same."""
+        return self.view(array, False).spec.device
+
+    def upload(self, data: Any, beside: Any) -> Any:
+        """A NumPy array's contents on the device of ``beside``, ready for use on any stream."""
+        return data
+
+    def download(self, array: Any) -> Any:
+        """An array's contents as a NumPy array, which may share its memory."""
+        return array
+
+    def current_stream(self, device: Any) -> int:
+        """The CUDA stream on which this library would queue work now."""
+        raise NotImplementedError
+
+    def protect(self, array: Any, queue: Any) -> bool:
+        """Tell the library's allocator that ``queue`` uses ``array``, if it can be told."""
+        return False
+
+
+class Route:
+    """A way to run calls whose arrays have no memory to point at, or need more than a kernel."""
+
+    #: What these arrays are, for the message of a call that cannot take them.
+    arrays: str
+
+    def forward(self, op: Any, values: Sequence[Any], options: dict[str, Any]) -> Any:
+        """``op(*values, **options)``. Parameters are in signature order, defaults filled in."""
+        raise NotImplementedError
+
+    def backward(self, op: Any, dy: Any, values: Sequence[Any], options: dict[str, Any]) -> Any:
+        """``op.backward(dy, *values, **options)``."""
+        raise NotImplementedError
+
+
+class Detour(Exception):  # noqa: N818  # a signal to the caller, never seen by users
+    """Raised by ``Library.view`` for an array whose call must take a route."""
+
+    def __init__(self, route: Route) -> None:
+        self.route = route
+
+
+def read_only() -> ValueError:
+    return ValueError("out is read-only; pass a writable array, or omit out to get a new one")
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

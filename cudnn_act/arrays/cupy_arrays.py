@@ -1,0 +1,73 @@
+"""CuPy arrays."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cudnn_act import dtypes
+from cudnn_act.arrays import overlap
+from cudnn_act.arrays.base import Library, Spec, View, make
+from cudnn_act.devices.gpu import Gpu, GpuQueue, capturing, cupy, gpu, runtime
+
+
+class CuPy(Library):
+    def view(self, array: Any, write: bool) -> View:
+        data = array.data
+        dtype = dtypes.from_numpy(array.dtype)
+        spec = make(Spec, (self, gpu(data.device_id), dtype, array.shape, array.strides))
+        return make(View, (data.ptr, spec, array))
+
+    def empty(self, spec: Spec, queue: GpuQueue) -> View:
+        with queue.as_current():
+            memory = cupy().cuda.alloc(math.prod(spec.shape) * spec.dtype.size)
+        strides = spec.strides if memory.ptr else None
+        array = cupy().ndarray(spec.shape, spec.dtype.numpy, memory, strides)
+        return make(View, (memory.ptr, spec, array))
+
+    def upload(self, data: Any, beside: Any) -> Any:
+        return upload(data, gpu(beside.data.device_id))
+
+    def download(self, array: Any) -> Any:
+        return download(self.view(array, False))
+
+    def current_stream(self, device: Gpu) -> int:
+        handle: int = cupy().cuda.get_current_stream(device.index).ptr
+        return handle
+
+
+def upload(data: Any, device: Gpu) -> Any:
+    with device.current():
+        stream = cupy().cuda.get_current_stream()
+        if capturing(stream.ptr):
+            raise RuntimeError(
+                "weights cannot be uploaded during graph capture; call the layer first"
+            )
+        # Not from the pool, which would reuse it while another stream reads it: cudaFree waits.
+        memory = cupy().cuda.MemoryPointer(cupy().cuda.Memory(data.nbytes), 0)
+        array = cupy().ndarray(data.shape, data.dtype, memory)
+        array.set(data)
+        stream.synchronize()  # once, so that no later call on any stream has to wait
+    return array
+
+
+def download(view: View) -> Any:
+    """Copy the bytes that a view spans, which needs no kernel whatever its strides."""
+    pointer, spec, _ = view
+    assert isinstance(spec.device, Gpu)
+    if 0 in spec.shape:
+        return np.empty(spec.shape, spec.dtype.numpy)
+    low, high = overlap.extent(spec)
+    span = np.empty(high - low, np.uint8)
+    with spec.device.current():
+        stream, api = cupy().cuda.get_current_stream(), runtime()
+        api.memcpyAsync(
+            span.ctypes.data, pointer + low, span.size, api.memcpyDeviceToHost, stream.ptr
+        )
+        stream.synchronize()
+    return np.ndarray(spec.shape, spec.dtype.numpy, span, -low, spec.strides)
+
+
+LIBRARY = CuPy()

@@ -1,0 +1,84 @@
+"""Reading a DLPack capsule. NumPy's reader refuses bfloat16; CuPy's drops the read-only flag."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+from cudnn_act import dtypes
+from cudnn_act.arrays.base import Shape, c_strides
+
+#: DLDeviceType: host memory, pageable and pinned; CUDA memory, plain and managed.
+HOST_TYPES, CUDA_TYPES = (1, 3), (2, 13)
+_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_BOOL_CODE = 6
+_READ_ONLY, _IS_COPY = 1, 2
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Exported(NamedTuple):
+    """An array as a protocol describes it. The memory lives as long as ``owner``."""
+
+    pointer: int
+    dtype: dtypes.DType
+    shape: Shape
+    strides: Shape
+    writable: bool
+    owner: object
+
+
+def export(array: Any, **options: int) -> Exported:
+    """The capsule stays unconsumed, so its own destructor releases the tensor."""
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        capsule = array.__dlpack__(**options)
+    if _is_named(capsule, b"dltensor_versioned"):
+        managed = _VersionedTensor.from_address(_contents(capsule, b"dltensor_versioned"))
+        if managed.major != 1:
+            raise TypeError(f"DLPack {managed.major} is not supported; convert to NumPy or CuPy")
+        tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _IS_COPY)
+    else:  # before version 1 there is no way to tell an immutable array, so trust none
+        tensor, writable = _Tensor.from_address(_contents(capsule, b"dltensor")), False
+    name = f"{_TYPE_CODES.get(tensor.code, f'code {tensor.code} x ')}{tensor.bits}"
+    name = "bool" if tensor.code == _BOOL_CODE else name
+    dtype = dtypes.named(name if tensor.lanes == 1 else f"{name}x{tensor.lanes}")
+    shape = tuple(tensor.shape[: tensor.ndim])
+    if tensor.strides:
+        strides = tuple(step * dtype.size for step in tensor.strides[: tensor.ndim])
+    else:
+        strides = c_strides(shape, dtype.size)
+    return Exported(tensor.data + tensor.byte_offset, dtype, shape, strides, writable, capsule)

@@ -1,0 +1,90 @@
+"""Any producer of DLPack or the CUDA Array Interface. Results are NumPy or CuPy arrays.
+
+A producer's pending work is ordered before CuPy's current stream. From there on its array is
+treated like one of CuPy's, except that it is always held until the kernel ends.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cudnn_act import dtypes
+from cudnn_act.arrays import cupy_arrays, dlpack, numpy_arrays, overlap
+from cudnn_act.arrays.base import Library, Spec, View, c_strides, read_only
+from cudnn_act.devices import gpu
+from cudnn_act.devices.base import HOST, Device
+
+_LEGACY_STREAM = 1  # both protocols forbid 0
+
+
+class Foreign(Library):
+    foreign = True
+
+    def view(self, array: Any, write: bool) -> View:
+        if hasattr(array, "__dlpack__"):
+            device, exported = self._from_dlpack(array)
+        else:
+            device, exported = self._from_interface(array)
+        pointer, dtype, shape, strides, writable, owner = exported
+        if write and not writable:
+            raise read_only()
+        return View(pointer, Spec(self, device, dtype, shape, strides), (array, owner))
+
+    def _from_dlpack(self, array: Any) -> tuple[Device, dlpack.Exported]:
+        kind, index = array.__dlpack_device__()
+        if kind in dlpack.HOST_TYPES:
+            return HOST, dlpack.export(array)
+        if kind not in dlpack.CUDA_TYPES:
+            raise TypeError(
+                f"DLPack device type {kind!r} is not supported; "
+                "move the array to the host or to an NVIDIA GPU"
+            )
+        device = gpu.gpu(index)
+        with device.current():
+            stream = self.current_stream(device) or _LEGACY_STREAM
+            return device, dlpack.export(array, stream=stream)
+
+    def _from_interface(self, array: Any) -> tuple[Device, dlpack.Exported]:
+        interface = array.__cuda_array_interface__
+        if interface.get("mask") is not None:
+            raise TypeError("masked arrays are not supported; fill the masked elements first")
+        element = np.dtype(interface["typestr"])
+        if not element.isnative:
+            raise TypeError(f"device arrays must have the native byte order, got {element.str}")
+        dtype = dtypes.DType.BFLOAT16 if element == "V2" else dtypes.from_numpy(element)
+        shape = tuple(interface["shape"])
+        strides = tuple(interface.get("strides") or c_strides(shape, dtype.size))
+        pointer, frozen = interface["data"]
+        api = gpu.runtime()
+        device = gpu.gpu(api.pointerGetAttributes(pointer).device if pointer else api.getDevice())
+        if device.index < 0:
+            raise ValueError(f"__cuda_array_interface__ gave {pointer:#x}, which is on no GPU")
+        if (producer := interface.get("stream")) is not None:
+            with device.current():
+                if not gpu.capturing(consumer := self.current_stream(device)):
+                    gpu.order(after=producer, then=consumer)
+        return device, dlpack.Exported(pointer, dtype, shape, strides, not frozen, None)
+
+    def empty(self, spec: Spec, queue: Any) -> View:
+        library = numpy_arrays.LIBRARY if spec.device is HOST else cupy_arrays.LIBRARY
+        return library.empty(spec, queue)
+
+    def upload(self, data: Any, beside: Any) -> Any:
+        device = self.locate(beside)
+        return cupy_arrays.upload(data, device) if isinstance(device, gpu.Gpu) else data
+
+    def download(self, array: Any) -> Any:
+        view = self.view(array, False)
+        if view.spec.device is not HOST:
+            return cupy_arrays.download(view)
+        _, _, dtype, shape, strides = view.spec
+        raw = overlap.array_at(view.pointer, shape, strides, dtype.size)
+        return raw.copy().view(dtype.numpy)
+
+    def current_stream(self, device: gpu.Gpu) -> int:
+        return cupy_arrays.LIBRARY.current_stream(device)
+
+
+LIBRARY = Foreign()

@@ -1,0 +1,129 @@
+"""torch tensors, on the CPU and on CUDA."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from cudnn_act import dtypes
+from cudnn_act.arrays import cupy_arrays
+from cudnn_act.arrays.base import Detour, Library, Spec, View, make
+from cudnn_act.arrays.torch_autograd import AUTOGRAD
+from cudnn_act.devices.base import HOST, Device
+from cudnn_act.devices.gpu import Gpu, GpuQueue, gpu
+
+_TO_TORCH = {dtype: getattr(torch, dtype.value) for dtype in dtypes.DType}
+_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+class Torch(Library):
+    def view(self, array: Any, write: bool) -> View:
+        dtype = _FROM_TORCH.get(array.dtype)
+        if dtype is None or array.layout is not torch.strided or array.is_nested:
+            raise _unsupported(array)
+        device = HOST if array.is_cpu else _accelerator(array)
+        if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(array):
+            raise Detour(AUTOGRAD)
+        if array.is_neg():
+            if write:
+                raise ValueError("out is a lazily negated view; pass out.resolve_neg()")
+            array = array.resolve_neg()
+        if write and array.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError("out is an inference tensor; write to it in torch.inference_mode()")
+        size = dtype.size
+        strides = tuple([step * size for step in array.stride()])
+        spec = make(Spec, (self, device, dtype, tuple(array.shape), strides))
+        return make(View, (_pointer(array), spec, array))
+
+    def empty(self, spec: Spec, queue: Any) -> View:
+        size, dtype = spec.dtype.size, _TO_TORCH[spec.dtype]
+        strides = [step // size for step in spec.strides]
+        if not isinstance(device := spec.device, Gpu):
+            array = torch.empty_strided(spec.shape, strides, dtype=dtype, device="cpu")
+        elif queue.ptr == self.current_stream(device):
+            array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=device.index)
+        else:
+            with torch.cuda.stream(_as_torch(queue)):
+                array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=device.index)
+        return make(View, (array.data_ptr(), spec, array))
+
+    def written(self, array: Any) -> None:
+        # Autograd notices that a saved tensor has changed by this counter alone.
+        torch.autograd.graph.increment_version(array)
+
+    def locate(self, array: Any) -> object:
+        return array.device
+
+    def upload(self, data: Any, beside: Any) -> Any:
+        dtype = _TO_TORCH[dtypes.from_numpy(data.dtype)]
+        with torch.inference_mode(False):  # or autograd could never save it
+            raw = data.view(f"i{data.itemsize}")
+            if beside.is_cuda:
+                raw = cupy_arrays.upload(raw, gpu(beside.get_device()))
+            return torch.from_dlpack(raw).view(dtype)  # type: ignore[attr-defined,unused-ignore]
+
+    def download(self, array: Any) -> Any:
+        dtype = self.view(array.detach(), False).spec.dtype
+        raw = array.detach().resolve_neg().cpu().view(getattr(torch, f"int{8 * dtype.size}"))
+        return raw.numpy().view(dtype.numpy)
+
+    def current_stream(self, device: Gpu) -> int:
+        return torch.cuda.current_stream(device.index).cuda_stream
+
+    def protect(self, array: Any, queue: GpuQueue) -> bool:
+        array.record_stream(_as_torch(queue))
+        return True
+
+
+def _as_torch(queue: GpuQueue) -> Any:
+    if queue.ptr in (0, 1):
+        return torch.cuda.default_stream(queue.device.index)
+    return torch.cuda.ExternalStream(queue.ptr, device=queue.device.index)
+
+
+def _has_tangent(array: Any) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+
+
+def _accelerator(array: Any) -> Device:
+    if not array.is_cuda or torch.version.hip:
+        raise TypeError(
+            f"tensors on the {array.device.type} device are not supported; "
+            "move this one to the CPU or an NVIDIA GPU"
+        )
+    return gpu(array.get_device())
+
+
+def _pointer(array: Any) -> int:
+    """Wrappers (fake, distributed, batched) and freed storages have no memory to point at."""
+    try:
+        wrapper = type(array) not in _ORDINARY and torch._C._dispatch_keys(array).has(
+            torch._C.DispatchKey.Python
+        )
+        pointer: int = 0 if wrapper else array.data_ptr()
+    except RuntimeError:
+        pointer = 0
+    if not pointer and array.numel():
+        raise TypeError(
+            f"this {type(array).__name__} has no memory of its own, as under torch.vmap or "
+            "tracing; pass a plain tensor, or use the modules of cudnn_act.torch"
+        )
+    return pointer
+
+
+def _unsupported(array: Any) -> TypeError:
+    if array.is_quantized:
+        return TypeError("quantized tensors are not supported; pass x.dequantize()")
+    if array.is_nested:
+        return TypeError("nested tensors are not supported; apply the op to x.values()")
+    if array.layout is not torch.strided:
+        return TypeError(
+            f"sparse and other {array.layout} tensors are not supported; pass x.to_dense()"
+        )
+    return dtypes.refusal(str(array.dtype).removeprefix("torch."), "x.float()")
+
+
+LIBRARY = Torch()

@@ -1,0 +1,1 @@
+"""The backends. Each turns a ``Task`` into a ``Launch``, and none imports another."""

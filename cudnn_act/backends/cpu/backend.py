@@ -1,0 +1,99 @@
+"""The CPU backend's side of the backend interface."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cudnn_act.backends.base import Backend, Launch, Task
+from cudnn_act.backends.cpu import jit, threads
+from cudnn_act.backends.cpu.job import Tiling
+from cudnn_act.backends.cpu.kernel import Signature, print_kernel
+from cudnn_act.backends.cpu.runtime import print_runtime
+from cudnn_act.backends.layout import Layout
+from cudnn_act.dtypes import DType
+from cudnn_act.formula.precision import DOUBLE
+from cudnn_act.formula.primitives import Kind
+from cudnn_act.formula.program import Instruction, Program
+from cudnn_act.locks import built_once
+
+#: From this much traffic on the output would not stay in any cache, so stores bypass them.
+STREAMING_BYTES = 32 << 20
+#: A thread is only started for this much work, which is several times what starting it costs.
+NANOSECONDS_PER_THREAD = 150_000
+
+_COPY = Program(DOUBLE, (Instruction("input", Kind.REAL),), outputs=(0,), inputs=1, uniforms=0)
+
+
+@built_once(512)
+def compiled(signature: Signature) -> jit.Code:
+    return jit.Code(jit.compile_object(print_kernel(signature), signature.target), "kernel")
+
+
+@built_once(None)
+def _runtime(target: jit.Target) -> tuple[Callable[[bytes], object], jit.Code]:
+    code = jit.Code(jit.compile_object(print_runtime(target), target, optimise=True), "run")
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(code.address), code  # releases the GIL
+
+
+def _signature(task: Task) -> Signature:
+    layout = task.layout
+    inputs, outputs = (tuple(o.dtype for o in group) for group in (layout.inputs, layout.outputs))
+    return Signature(task.program, inputs, outputs, len(layout.sums), jit.host())
+
+
+def _threads_worth_starting(layout: Layout, signature: Signature) -> int:
+    """From a time that no processor beats: 64 bytes or 12 vector operations per nanosecond."""
+    arithmetic = layout.size * signature.program.flops / signature.lanes / 12
+    return max(int(max(layout.bytes / 64, arithmetic) / NANOSECONDS_PER_THREAD), 1)
+
+
+class _Launch(Launch):
+    def __init__(self, task: Task) -> None:
+        layout, signature = task.layout, _signature(task)
+        kernel = compiled(signature)
+        narrow = [
+            compiled(Signature(_COPY, (DType.FLOAT64,), (total.dtype,), 0, signature.target))
+            for total in layout.sums
+        ]
+        job, tables = Tiling(layout).describe(task.parts, [code.address for code in narrow])
+        job.kernel, job.step = kernel.address, signature.step
+        job.uniforms_size = task.program.uniforms * task.program.precision.width // 8
+        job.streaming = layout.bytes >= STREAMING_BYTES and bool(layout.outputs)
+        job.threads = min(_threads_worth_starting(layout, signature), job.items)
+        job.thread_limit = ctypes.addressof(threads.LIMIT)
+        self._keep = (job, tables, kernel, narrow)
+        self._run = _runtime(signature.target)[0]
+        self._slots = max(operand.slot for operand in layout.operands) + 1
+        form = struct.Struct(f"=Q{job.uniforms_size}s{self._slots}Q")
+        self._pack = functools.partial(form.pack, ctypes.addressof(job))
+
+    def __call__(self, pointers: Sequence[int], scalars: Any, queue: Any) -> None:
+        self._run(self._pack(scalars, *pointers[: self._slots]))
+
+    def bind(self, pointers: Sequence[int], scalars: Any, queue: Any) -> Callable[[Any], object]:
+        run, call = self._run, self._pack(scalars, *pointers[: self._slots])
+        return lambda queue: run(call)
+
+
+class Cpu(Backend):
+    def check(self) -> str:
+        target = jit.host()
+        return (
+            f"{target.cpu}, {target.vector_bits}-bit vectors, {threads.get_num_threads()} threads"
+        )
+
+    def source(self, task: Task) -> str:
+        return print_kernel(_signature(task))
+
+    def parts(self, layout: Layout) -> int:
+        return Tiling(layout).parts()
+
+    def prepare(self, task: Task, device: Any) -> Launch:
+        return _Launch(task)
+
+
+BACKEND = Cpu()

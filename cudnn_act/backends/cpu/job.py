@@ -1,0 +1,173 @@
+"""Cutting a layout into tiles and work items, in the form that the runtime reads.
+
+A tile is up to three innermost axes, of which only the outermost may be cut short. An operand that
+is contiguous over a tile is used where it lies; any other is staged through a buffer that stays in
+the L1 cache, and a broadcast one is staged again only when its address changes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cudnn_act.backends.cpu.kernel import MAX_STEP
+from cudnn_act.backends.layout import Layout, Operand, ceil_div, is_contiguous
+
+TILE_RANK = 3
+#: Room after each buffer: for a padded last vector, and for splats that write whole vectors.
+SLACK = MAX_STEP * 8
+
+_STAGING_BYTES = 24 * 1024
+#: The elements of one work item: enough to hide fetching it, few enough to balance threads.
+_ITEM = 1 << 16
+#: Rows with gaps are read in place from this length on. Shorter ones are gathered many at a time.
+_LONG_ROW = 256
+#: Sums are dealt out to about this many items, whatever the thread count, so that they repeat.
+_SUM_ITEMS = 64
+
+Word = ctypes.c_int64
+
+
+def _words(names: str) -> list[tuple[str, Any]]:
+    return [(name, Word) for name in names.split()]
+
+
+class Array(ctypes.Structure):
+    """One operand. A sum's ``buffer`` holds float64 accumulators, one per element of a tile."""
+
+    _fields_ = (
+        *_words("slot offset size staged buffer"),
+        ("strides", Word * TILE_RANK),
+        ("outer_strides", Word),  # the address of one stride per outer axis
+        # For sums: the kernel that narrows totals, their size, and the bytes between parts.
+        *_words("narrow total_size part_stride"),
+    )
+
+
+class Job(ctypes.Structure):
+    """A task. Tiles are numbered through the outer axes, the summed ones running fastest.
+
+    Item ``i`` covers part ``i % parts`` of group ``i // parts``, a group being the tiles that add
+    to the same totals. Without sums there is one group, and the parts just share out the work.
+    """
+
+    _fields_ = (
+        *_words("kernel step uniforms_size streaming threads thread_limit"),
+        *_words("arrays inputs first_sum operands scratch totals"),
+        *_words("items parts group_tiles part_tiles"),
+        *_words("outer_rank outer_shape cut_outer cut_axis cut_length"),
+        ("extents", Word * TILE_RANK),
+        ("total_steps", Word * TILE_RANK),  # elements between totals along each axis; 0 if summed
+    )
+
+
+class Tiling:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        shape, summed = layout.shape, layout.summed
+        staged = [o for o in layout.inputs + layout.outputs if not layout.is_dense(o)]
+        per_element = sum(o.dtype.size for o in staged) + 8 * len(layout.sums)
+        budget = max(_STAGING_BYTES // per_element, 2 * MAX_STEP) if per_element else _ITEM
+        cut, inner = len(shape) - 1, 1
+        while cut > max(0, len(shape) - TILE_RANK) and self._can_grow(cut, inner, budget):
+            inner *= shape[cut]
+            cut -= 1
+        self.cut = cut
+        self.extents = [self._chunk(shape[cut], inner, budget), *shape[cut + 1 :]]
+        self.size = math.prod(self.extents)
+        #: Outer axes, outermost first, and how many tiles lie along each.
+        self.outer = sorted(range(cut + 1), key=lambda axis: summed[axis])
+        self.counts = [
+            ceil_div(shape[a], self.extents[0]) if a == cut else shape[a] for a in self.outer
+        ]
+        tiles = math.prod(self.counts)
+        self.groups = 1
+        if layout.sums:
+            self.groups = math.prod(
+                n for a, n in zip(self.outer, self.counts, strict=True) if not summed[a]
+            )
+        self.group_tiles = tiles // self.groups
+
+    def _can_grow(self, cut: int, inner: int, budget: int) -> bool:
+        layout = self.layout
+        row = inner * layout.shape[cut]
+        gapped = any(
+            layout.elements(o) == layout.size
+            and self._direct(o, cut)
+            and not self._direct(o, cut - 1)
+            for o in layout.inputs + layout.outputs
+        )
+        return 2 * row <= budget and not (gapped and row >= _LONG_ROW)
+
+    @staticmethod
+    def _chunk(length: int, inner: int, budget: int) -> int:
+        """Steps along the cut axis per tile: whole vectors if possible, to spare a tail."""
+        most = budget // inner
+        if length <= most:
+            return length
+        unit = 64 // math.gcd(inner, 64)
+        return most // unit * unit or most
+
+    def _direct(self, operand: Operand, cut: int) -> bool:
+        return is_contiguous(self.layout.shape[cut:], operand.strides[cut:], operand.dtype.size)
+
+    def parts(self) -> int:
+        wanted = min(
+            ceil_div(_SUM_ITEMS, self.groups),
+            self.group_tiles * self.size // _ITEM,
+            self.layout.size // self.layout.kept // 64,  # keeps scratch far below the input
+        )
+        return ceil_div(self.group_tiles, ceil_div(self.group_tiles, max(wanted, 1)))
+
+    def describe(self, parts: int, narrow: Sequence[int]) -> tuple[Job, list[object]]:
+        """The job, less its kernel and threads, and the memory that it points to."""
+        layout, cut = self.layout, self.cut
+        padding = TILE_RANK - len(self.extents)
+        first_sum = len(layout.inputs) + len(layout.outputs)
+        if not layout.sums:
+            parts = ceil_div(self.group_tiles, max(_ITEM // self.size, 1))
+        arrays = (Array * len(layout.operands))()
+        tables = [(Word * len(self.counts))(*self.counts)]
+        scratch = 0
+        for n, (array, operand) in enumerate(zip(arrays, layout.operands, strict=True)):
+            array.slot, array.offset = operand.slot, operand.offset
+            array.size = operand.dtype.size if n < first_sum else 8
+            array.staged = n >= first_sum or not self._direct(operand, cut)
+            array.strides[padding:] = operand.strides[cut:]
+            steps = [operand.strides[a] * (self.extents[0] if a == cut else 1) for a in self.outer]
+            tables.append((Word * len(steps))(*steps))
+            array.outer_strides = ctypes.addressof(tables[-1])
+            if array.staged:
+                array.buffer, scratch = scratch, scratch + _room(self.size * array.size)
+            if n >= first_sum:
+                array.narrow, array.total_size = narrow[n - first_sum], operand.dtype.size
+                array.part_stride = layout.kept * operand.dtype.size
+        kept = [1 if gone else n for n, gone in zip(self.extents, layout.summed[cut:], strict=True)]
+        job = Job(
+            arrays=ctypes.addressof(arrays),
+            inputs=len(layout.inputs),
+            first_sum=first_sum,
+            operands=len(arrays),
+            totals=scratch,
+            scratch=scratch + (_room(8 * math.prod(kept)) if layout.sums else 0),
+            items=self.groups * parts,
+            parts=parts,
+            group_tiles=self.group_tiles,
+            part_tiles=ceil_div(self.group_tiles, parts),
+            outer_rank=len(self.outer),
+            outer_shape=ctypes.addressof(tables[0]),
+            cut_outer=self.outer.index(cut),
+            cut_axis=padding,
+            cut_length=layout.shape[cut],
+        )
+        job.extents[:] = [1] * padding + self.extents
+        job.total_steps[padding:] = [
+            0 if gone else math.prod(kept[n + 1 :]) for n, gone in enumerate(layout.summed[cut:])
+        ]
+        return job, [arrays, tables]
+
+
+def _room(size: int) -> int:
+    return ceil_div(size, 64) * 64 + SLACK

@@ -1,0 +1,311 @@
+"""The code that runs a job: threads, tiles, staging, tails and sums. It is compiled once.
+
+``run(call)`` takes the job's address, the uniforms and the arrays' addresses, in a row. Its threads
+are started and joined inside the call. So there is no pool for ``fork`` to break, and no thread is
+still writing when Python next looks for Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+
+from cudnn_act.backends.cpu.builder import Function, Operand, Record, Word
+from cudnn_act.backends.cpu.jit import Target
+from cudnn_act.backends.cpu.job import SLACK, TILE_RANK, Array, Job
+from cudnn_act.backends.cpu.kernel import MAX_STEP
+
+_DECLARATIONS = """
+declare i32 @pthread_create(i64, i64, i64, i64)
+declare i32 @pthread_join(i64, i64)
+declare i64 @memcpy(i64, i64, i64)
+declare i64 @memset(i64, i64, i64)
+declare double @llvm.vector.reduce.fadd.v8f64(double, <8 x double>)"""
+_X86 = """
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+declare void @llvm.x86.sse.sfence()"""
+_ARM = """
+declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)"""
+
+#: MXCSR with round to nearest, subnormals kept and all exceptions masked.
+_IEEE_MXCSR = 0x1F80
+
+
+def print_runtime(target: Target) -> str:
+    functions = [_run(), _work(target), _locate(), _tile(), _span(), _move(), _fold(), _finish()]
+    platform = _X86 if target.is_x86 else _ARM if target.is_arm else ""
+    attributes = f"attributes #0 = {{ {target.attributes} }}"
+    return "\n".join([*map(str, functions), _DECLARATIONS, platform, attributes])
+
+
+def _run() -> Function:
+    f = Function("run", 1)
+    (call,) = f.parameters
+    job = Record(Job, call[0])
+    shared = f.stack(16)
+    shared[0], shared[1] = call, 0  # and the next item to hand out
+    helpers = f.least(job.threads, job.thread_limit.load()) - 1
+    handles, started = f.stack(helpers * 8), f.variable(0)
+    work = f.value("ptrtoint ptr @work to i64")
+    with f.loop(0, helpers):  # a thread that fails to start just leaves more for the others
+        status = f.call(
+            "pthread_create", handles + started.get() * 8, 0, work, shared, returns="i32"
+        )
+        started.set(started.get() + f.value(f"zext i32 {status} to i64").equals(0))
+    f.call("work", shared)
+    with f.loop(0, started.get()) as n:
+        f.call("pthread_join", handles[n], 0, returns="i32")
+    return f
+
+
+class _Frame(ctypes.Structure):
+    """One thread's state. All but the first two fields are addresses of arrays on its stack."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("job", "call", "scratch", "pads")),
+        *((name, ctypes.c_int64) for name in ("at", "pointers", "staged_from", "staged_count")),
+        ("extents", ctypes.c_int64 * TILE_RANK),
+    )
+
+
+def _frame(f: Function) -> tuple[Record, Record]:
+    frame = Record(_Frame, f.parameters[0])
+    return frame, Record(Job, frame.job)
+
+
+@contextlib.contextmanager
+def _arrays(
+    f: Function, job: Record, start: Operand, stop: Operand
+) -> Iterator[tuple[Word, Record]]:
+    with f.loop(start, stop) as n:
+        yield n, Record(Array, job.arrays + n * ctypes.sizeof(Array))
+
+
+def _volume(extents: Word) -> Word:
+    return extents[0] * extents[1] * extents[2]
+
+
+def _packed(f: Function, extents: Word, size: Word) -> Word:
+    """The strides of a tile in a buffer."""
+    strides = f.stack(8 * TILE_RANK)
+    strides[0], strides[1], strides[2] = size * extents[2] * extents[1], size * extents[2], size
+    return strides
+
+
+@contextlib.contextmanager
+def _ieee_mode(f: Function, target: Target) -> Iterator[None]:
+    """Another library may have left flush-to-zero on, and threads inherit it."""
+    if target.is_x86:
+        saved, wanted = f.allocate("i32"), f.allocate("i32")
+        f.emit(f"call void @llvm.x86.sse.stmxcsr(ptr {saved})")
+        f.emit(f"store i32 {_IEEE_MXCSR}, ptr {wanted}")
+        f.emit(f"call void @llvm.x86.sse.ldmxcsr(ptr {wanted})")
+        yield
+        f.emit("call void @llvm.x86.sse.sfence()")  # non-temporal stores are weakly ordered
+        f.emit(f"call void @llvm.x86.sse.ldmxcsr(ptr {saved})")
+    elif target.is_arm:
+        before = f.call("llvm.aarch64.get.fpcr")
+        f.call("llvm.aarch64.set.fpcr", 0, returns="void")
+        yield
+        f.call("llvm.aarch64.set.fpcr", before, returns="void")
+    else:
+        yield
+
+
+def _work(target: Target) -> Function:
+    """One thread: take items until there are none left."""
+    f = Function("work", 1)
+    (shared,) = f.parameters
+    job = Record(Job, shared[0][0])
+    frame = Record(_Frame, f.stack(ctypes.sizeof(_Frame)))
+    tables = [f.stack(job.operands * 8) for _ in range(4)]
+    fields = [job.address, shared[0], f.stack(job.scratch), f.stack(job.operands * SLACK), *tables]
+    for index, field in enumerate(fields):
+        frame.address[index] = field
+    with f.loop(0, job.operands) as n:
+        frame.staged_count[n] = frame.staged_from[n] = 0
+    item = f.variable(0)
+
+    def take() -> Word:
+        item.set(f.value(f"atomicrmw add {(shared + 8).pointer}, i64 1 monotonic"))
+        return item.get() < job.items
+
+    with _ieee_mode(f, target), f.repeat(take):
+        group, part = item.get() // job.parts, item.get() % job.parts
+        with _arrays(f, job, job.first_sum, job.operands) as (_, array):
+            f.call("memset", frame.scratch + array.buffer, 0, _volume(job.extents) * 8)
+        first = part * job.part_tiles
+        with f.loop(first, f.least(first + job.part_tiles, job.group_tiles)) as tile:
+            f.call("locate", frame.address, group * job.group_tiles + tile)
+            f.call("tile", frame.address)
+        with f.loop(job.first_sum, job.operands) as n:
+            f.call("finish", frame.address, n, part)
+    return f
+
+
+def _locate() -> Function:
+    """Find a tile's extents, and its address in every array."""
+    f = Function("locate", 2)
+    frame, job = _frame(f)
+    addresses = frame.call + 8 + job.uniforms_size
+    with _arrays(f, job, 0, job.operands) as (n, array):
+        frame.at[n] = addresses[array.slot] + array.offset
+    for axis in range(TILE_RANK):
+        frame.extents[axis] = job.extents[axis]
+    rest = f.variable(f.parameters[1])
+    with f.loop(0, job.outer_rank) as from_inside:
+        outer = job.outer_rank - from_inside - 1
+        index = rest.get() % job.outer_shape[outer]
+        rest.set(rest.get() // job.outer_shape[outer])
+        with _arrays(f, job, 0, job.operands) as (n, array):
+            frame.at[n] = frame.at[n] + index * array.outer_strides[outer]
+        with f.when(outer.equals(job.cut_outer)):
+            chunk = job.extents[job.cut_axis]
+            frame.extents[job.cut_axis] = f.least(chunk, job.cut_length - index * chunk)
+    return f
+
+
+def _tile() -> Function:
+    """Stage a tile's inputs, run the kernel, and put staged outputs in their place."""
+    f = Function("tile", 1)
+    frame, job = _frame(f)
+    count = _volume(frame.extents)
+    with _arrays(f, job, 0, job.operands) as (n, array):
+        buffer, at = frame.scratch + array.buffer, frame.at[n]
+        frame.pointers[n] = f.choose(array.staged, buffer, at)
+        stale = at.differs(frame.staged_from[n]) | (count > frame.staged_count[n])
+        with f.when(array.staged & (n < job.inputs) & stale):
+            packed = _packed(f, job.extents, array.size)
+            f.call("move", buffer, packed, at, array.strides, frame.extents, array.size)
+            frame.staged_from[n], frame.staged_count[n] = at, count
+    f.call("span", frame.address, count)
+    with _arrays(f, job, job.inputs, job.first_sum) as (n, array), f.when(array.staged):
+        buffer, packed = frame.scratch + array.buffer, _packed(f, job.extents, array.size)
+        f.call("move", frame.at[n], array.strides, buffer, packed, frame.extents, array.size)
+    return f
+
+
+def _span() -> Function:
+    """Run the kernel on contiguous elements. A tail takes the same code, in padded copies."""
+    f = Function("span", 2)
+    frame, job = _frame(f)
+    tail = f.parameters[1] & (job.step - 1)
+    body, uniforms = f.parameters[1] - tail, frame.call + 8
+    streaming = f.variable(job.streaming)
+    with _arrays(f, job, job.inputs, job.first_sum) as (n, array):
+        aligned = ((frame.pointers[n] & 15) | array.staged).equals(0)
+        streaming.set(streaming.get() & aligned)
+    # A line that has just been read is in the cache already, so in place nothing is gained.
+    with f.when(streaming.get()), f.loop(0, job.inputs) as n:
+        streaming.set(streaming.get() & frame.pointers[n].differs(frame.pointers[job.inputs]))
+    with f.when(body):
+        f.call(job.kernel, frame.pointers, body, uniforms, streaming.get(), returns="void")
+    with f.when(tail):
+        padded = f.stack(job.operands * 8)
+        with _arrays(f, job, 0, job.operands) as (n, array):
+            padded[n] = frame.pads + n * SLACK
+            f.call(
+                "memset", padded[n], 0, job.step * array.size
+            )  # leftovers may be slow subnormals
+            with f.when((n < job.inputs) | (n >= job.first_sum)):
+                f.call(
+                    "memcpy", padded[n], frame.pointers[n] + body * array.size, tail * array.size
+                )
+        f.call(job.kernel, padded, job.step, uniforms, 0, returns="void")
+        with _arrays(f, job, job.inputs, job.operands) as (n, array):
+            f.call("memcpy", frame.pointers[n] + body * array.size, padded[n], tail * array.size)
+    return f
+
+
+def _move() -> Function:
+    """Copy a tile between two sets of strides."""
+    f = Function("move", 6)
+    to, to_strides, source, strides, extents, size = f.parameters
+    planes, height, columns = (extents[axis] for axis in range(TILE_RANK))
+    to_plane, to_row, to_step = (to_strides[axis] for axis in range(TILE_RANK))
+    plane_step, row_step, step = (strides[axis] for axis in range(TILE_RANK))
+    row_bytes = columns * size
+
+    @contextlib.contextmanager
+    def rows(condition: Word) -> Iterator[tuple[Word, Word]]:
+        with f.when(condition):
+            with f.loop(0, planes) as plane, f.loop(0, height) as row:
+                yield (
+                    to + plane * to_plane + row * to_row,
+                    source + plane * plane_step + row * row_step,
+                )
+            f.leave()
+
+    with rows(step.equals(size) & to_step.equals(size) & (row_bytes >= 32)) as (there, here):
+        f.call("memcpy", there, here, row_bytes)
+    for width in (4, 2, 8, 1):
+        element, lanes = f"i{8 * width}", 64 // width
+        vector = f"<{lanes} x {element}>"
+        # Only inputs have a stride of 0, so this writes to a buffer, where it may run over.
+        with rows(size.equals(width) & step.equals(0)) as (there, here):
+            one = f.value(f"insertelement {vector} poison, {element} {here.load(element)}, i64 0")
+            splat = f.value(
+                f"shufflevector {vector} {one}, {vector} poison, <{lanes} x i32> zeroinitializer"
+            )
+            with f.loop(0, row_bytes, 64) as offset:
+                (there + offset).store(splat, vector)
+        with rows(size.equals(width)) as (there, here), f.loop(0, columns) as column:
+            (there + column * to_step).store((here + column * step).load(element), element)
+    return f
+
+
+def _fold() -> Function:
+    """Add one row of accumulators to its totals: to one of them if ``step`` is 0, else one each."""
+    f = Function("fold", 4)
+    totals, step, row, columns = f.parameters
+    vector, whole = "<8 x double>", columns & -8
+
+    def add_at(address: Word, term: Word, type: str = "double") -> None:
+        address.store(f.value(f"fadd {type} {address.load(type)}, {term}"), type)
+
+    with f.when(step):
+        with f.loop(0, whole, 8) as n:
+            add_at(totals + n * 8, (row + n * 8).load(vector), vector)
+        with f.loop(whole, columns) as n:
+            add_at(totals + n * 8, (row + n * 8).load("double"))
+        f.leave()
+    lanes = f.variable("zeroinitializer", vector)
+    with f.loop(0, whole, 8) as n:
+        lanes.set(f.value(f"fadd {vector} {lanes.get()}, {(row + n * 8).load(vector)}"))
+    reduce = "call reassoc double @llvm.vector.reduce.fadd.v8f64"
+    total = f.variable(f.value(f"{reduce}(double 0.0, {vector} {lanes.get()})"), "double")
+    with f.loop(whole, columns) as n:
+        total.set(f.value(f"fadd double {total.get()}, {(row + n * 8).load('double')}"))
+    add_at(totals, total.get())
+    return f
+
+
+def _finish() -> Function:
+    """End an item for one sum: fold its accumulators, narrow the totals and write them out."""
+    f = Function("finish", 3)
+    frame, job = _frame(f)
+    _, n, part = f.parameters
+    array = Record(Array, job.arrays + n * ctypes.sizeof(Array))
+    steps, totals, buffer = (
+        job.total_steps,
+        frame.scratch + job.totals,
+        frame.scratch + array.buffer,
+    )
+    filled, kept = f.stack(8 * TILE_RANK), f.stack(8 * TILE_RANK)
+    for axis in range(TILE_RANK):
+        filled[axis] = f.choose(steps[axis], frame.extents[axis], job.extents[axis])
+        kept[axis] = f.choose(steps[axis], frame.extents[axis], 1)
+    padded = (_volume(kept) + (MAX_STEP - 1)) & -MAX_STEP
+    f.call("memset", totals, 0, padded * 8)
+    with f.loop(0, filled[0]) as plane, f.loop(0, filled[1]) as row:
+        start = buffer + (plane * filled[1] + row) * filled[2] * 8
+        f.call("fold", totals + (plane * steps[0] + row * steps[1]) * 8, steps[2], start, filled[2])
+    pair = f.stack(16)
+    pair[0], pair[1] = totals, buffer
+    f.call(array.narrow, pair, padded, 0, 0, returns="void")
+    target, size = frame.at[n] + part * array.part_stride, array.total_size
+    f.call("move", target, array.strides, buffer, _packed(f, kept, size), kept, size)
+    return f

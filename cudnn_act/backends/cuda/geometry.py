@@ -1,0 +1,122 @@
+"""Choosing a module's kernel for given addresses, and its grid and run-time arguments."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cudnn_act.backends.cuda.shape import VECTOR_BYTES, Access, Entry, Shape
+from cudnn_act.backends.cuda.source import Module
+from cudnn_act.backends.layout import Layout, ceil_div
+
+#: About one wave of blocks on the largest GPUs. A constant, so that sums do not depend on the card.
+_WAVE = 1024
+#: A team adds up at least this many vectors per member before more threads are put to work.
+_SHARE = 4
+
+
+class Geometry(NamedTuple):
+    entry: Entry
+    grid: tuple[int, ...]
+    #: The kernel's ``Arguments`` between ``data`` and ``uniform``.
+    packed: bytes
+
+
+def configure(module: Module, layout: Layout, parts: int, addresses: Sequence[int]) -> Geometry:
+    """Only the low four bits of each operand's address matter."""
+    for operand, address in zip(layout.operands, addresses, strict=True):
+        if any(value % operand.dtype.size for value in (address, *operand.strides)):
+            raise ValueError(
+                f"a {operand.dtype} array on the GPU is not aligned to its element size; copy it"
+            )
+    entry, head = next(
+        (entry, head)
+        for entry in module.shape.entries
+        if (head := _head(module.shape, entry, layout, addresses)) is not None
+    )
+    axes: list[int | None]
+    grid: tuple[int, ...]
+    if layout.sums:
+        half, numbers = module.shape.rank // 2, range(len(layout.shape))
+        halves = [[a for a in numbers if layout.summed[a] == gone] for gone in (False, True)]
+        axes = [axis for group in halves for axis in [None] * (half - len(group)) + group]
+        grid, fields = _summing(layout, entry.lanes, parts, module.tuning.block)
+    else:
+        rank = module.shape.rank
+        axes = [*[None] * rank, *range(len(layout.shape))][-rank:]
+        grid, fields = _elementwise(module, entry, layout.size, head)
+    for axis in axes:
+        size = 1 if axis is None else layout.shape[axis]
+        shift = (size - 1).bit_length()
+        fields += [size, ceil_div(1 << 63 + shift, size), shift]
+    fields += [0 if axis is None else o.strides[axis] for o in layout.operands for axis in axes]
+    return Geometry(entry, grid, struct.pack(f"={len(fields)}Q", *(f % (1 << 64) for f in fields)))
+
+
+def _head(shape: Shape, entry: Entry, layout: Layout, addresses: Sequence[int]) -> int | None:
+    """How many elements come before the first vector; None if ``entry`` cannot run this layout."""
+    flat = entry.straddle or shape.rank == 1
+    head = 0
+    rows_differ = any(any(o.strides[:-1]) for o in layout.inputs if not layout.is_dense(o))
+    if entry.straddle and rows_differ and layout.shape[-1] < entry.lanes:
+        return None
+    if flat:
+        size = layout.outputs[0].dtype.size
+        head = -addresses[len(layout.inputs)] // size % entry.lanes
+    elif layout.shape[-1] % entry.lanes and (len(layout.shape) > 1 or layout.sums):
+        return None
+    for operand, access, address in zip(layout.operands, shape.accesses, addresses, strict=True):
+        size = operand.dtype.size
+        if access is Access.DENSE or (access is Access.ROWS and not flat):
+            steps = operand.strides[:-1] if access is Access.ROWS else ()
+            if any(
+                n % min(entry.lanes * size, VECTOR_BYTES) for n in (address + head * size, *steps)
+            ):
+                return None
+    return min(head, layout.size)
+
+
+def _elementwise(
+    module: Module, entry: Entry, count: int, head: int
+) -> tuple[tuple[int], list[int]]:
+    block, per_thread = module.tuning.block, module.in_flight(entry)
+    vectors = (count - head) // entry.lanes
+    edges = count - vectors * entry.lanes
+    # A small array is done sooner by more blocks than by fewer that do more each.
+    tiles = vectors // (block * per_thread) if vectors >= block * _WAVE // 4 else 0
+    blocks = tiles + ceil_div(vectors - tiles * block * per_thread + edges, block)
+    return (min(blocks, module.tuning.grid),), [head, vectors, edges, tiles, blocks]
+
+
+def _in_vectors(layout: Layout, lanes: int) -> tuple[int, int]:
+    """The kept and the summed extents, the one that holds the inner axis counted in vectors."""
+    kept, summed = layout.kept, layout.size // layout.kept
+    return (kept, summed // lanes) if layout.summed[-1] else (kept // lanes, summed)
+
+
+def _team(layout: Layout, lanes: int, block: int) -> int:
+    """The largest team that has enough to do, and leaves room for coalescing across totals."""
+    kept, summed = _in_vectors(layout, lanes)
+    most = block if layout.summed[-1] else block // min(32, 1 << (kept - 1).bit_length())
+    return min(most, 1 << max(summed // _SHARE, 1).bit_length() - 1)
+
+
+def parts(layout: Layout, lanes: int, block: int) -> int:
+    lanes = 1 if layout.shape[-1] % lanes else lanes
+    (kept, summed), team = _in_vectors(layout, lanes), _team(layout, lanes, block)
+    to_fill_the_gpu = ceil_div(_WAVE, ceil_div(kept * team, block))
+    to_keep_scratch_small = layout.size // layout.kept // 64
+    return max(min(to_fill_the_gpu, summed // (team * _SHARE), to_keep_scratch_small), 1)
+
+
+def _summing(
+    layout: Layout, lanes: int, parts: int, block: int
+) -> tuple[tuple[int, int], list[int]]:
+    (kept, summed), team = _in_vectors(layout, lanes), _team(layout, lanes, block)
+    share = ceil_div(summed, parts)
+    while team < block and share > team * _SHARE and kept * team * parts < block * _WAVE // 8:
+        team *= 2  # too few blocks, as when the parts themselves are added up
+    per_part = share * (lanes if layout.summed[-1] else 1)
+    fields = [layout.kept, layout.size // layout.kept, per_part, team.bit_length() - 1]
+    return (ceil_div(kept * team, block), parts), fields

@@ -1,0 +1,192 @@
+// Finding, loading and storing operands. They are numbered inputs first, then outputs, then sums.
+
+constexpr int OPERANDS = INPUTS + OUTPUTS + SUMS;
+
+// An axis, with the constants that turn a division by its size into a multiplication.
+struct Axis {
+  i64 size;
+  u64 magic;  // ceil(2^(63 + shift) / size)
+  i64 shift;  // ceil(log2(size))
+
+  INLINE i64 divide(i64 index) const { return __umul64hi(2 * u64(index), magic) >> shift; }
+};
+
+template <class Geometry> struct Arguments {
+  char* data[OPERANDS];
+  Geometry geometry;
+  Axis axes[RANK];
+  i64 strides[OPERANDS][RANK];  // in bytes
+  real uniform[UNIFORMS ? UNIFORMS : 1];
+};
+
+template <int K> struct Operand {
+  static constexpr int index = K;
+  static constexpr Type type = TYPES[K];
+  static constexpr Access access = ACCESSES[K];
+  static constexpr int size = SIZE<type>;
+};
+
+// Calls `visit(Operand<K>{})` for K in [FIRST, END).
+template <int FIRST, int END, class F> INLINE void for_operands(F visit) {
+  if constexpr (FIRST < END) {
+    visit(Operand<FIRST>{});
+    for_operands<FIRST + 1, END>(visit);
+  }
+}
+
+// A place in the index space, and each operand's address there. What goes unused costs nothing.
+struct Cursor {
+  char* at[OPERANDS];
+  i64 coordinate[RANK];
+
+  template <class A> INLINE void start(const A& a) {
+#pragma unroll
+    for (int k = 0; k < OPERANDS; ++k) at[k] = a.data[k];
+  }
+
+  // Move by a flat index into the axes [FIRST, END).
+  template <int FIRST, int END, class A> INLINE void seek(const A& a, const i64 flat) {
+    i64 rest = flat;
+#pragma unroll
+    for (int d = END - 1; d >= FIRST; --d) {
+      const i64 outer = d > FIRST ? a.axes[d].divide(rest) : 0;
+      coordinate[d] = rest - outer * a.axes[d].size;
+      rest = outer;
+    }
+    for_operands<0, OPERANDS>([&](auto o) {
+      if constexpr (o.access == DENSE) {
+        at[o.index] += flat * o.size;
+      } else {
+#pragma unroll
+        for (int d = FIRST; d < END; ++d) at[o.index] += coordinate[d] * a.strides[o.index][d];
+      }
+    });
+  }
+
+  // Move on by one along axis D, carrying like an odometer.
+  template <int D, class A> INLINE void step(const A& a) {
+    const bool wraps = D > 0 && coordinate[D] + 1 == a.axes[D].size;
+#pragma unroll
+    for (int k = 0; k < OPERANDS; ++k) at[k] += (wraps ? -coordinate[D] : 1) * a.strides[k][D];
+    if constexpr (D > 0) {
+      if (wraps) step<D - 1>(a);
+    }
+  }
+};
+
+// Dense data is touched once, so it may be marked as the first to be evicted.
+template <bool ONCE, class T> INLINE T fetch(const char* at) {
+  if constexpr (ONCE && STREAMING) return __ldcs(reinterpret_cast<const T*>(at));
+  else return *reinterpret_cast<const T*>(at);
+}
+
+template <bool ONCE, class T> INLINE void put(char* at, T value) {
+  if constexpr (ONCE && STREAMING) __stcs(reinterpret_cast<T*>(at), value);
+  else *reinterpret_cast<T*>(at) = value;
+}
+
+// V neighbouring elements, in accesses of up to 16 bytes.
+template <class O, int V> INLINE void load(const char* at, real* lanes) {
+  constexpr int BYTES = V * O::size;
+  constexpr bool ONCE = O::access == DENSE;
+  u32 w[(BYTES + 3) / 4];
+  if constexpr (BYTES >= 16) {
+#pragma unroll
+    for (int n = 0; n < BYTES / 4; n += 4) {
+      const uint4 v = fetch<ONCE, uint4>(at + 4 * n);
+      w[n] = v.x, w[n + 1] = v.y, w[n + 2] = v.z, w[n + 3] = v.w;
+    }
+  } else if constexpr (BYTES == 8) {
+    const uint2 v = fetch<ONCE, uint2>(at);
+    w[0] = v.x, w[1] = v.y;
+  } else {
+    w[0] = BYTES == 4 ? fetch<ONCE, u32>(at) : BYTES == 2 ? fetch<ONCE, u16>(at) : u32(*at);
+  }
+#pragma unroll
+  for (int j = 0; j < V; ++j) lanes[j] = widen<O::type>(w, j);
+}
+
+template <class O, int V> INLINE void store(char* at, const real (&lanes)[V]) {
+  constexpr int BYTES = V * O::size;
+  constexpr bool ONCE = O::access == DENSE;
+  u32 w[(BYTES + 3) / 4];
+  narrow<O::type>(lanes, w);
+  if constexpr (BYTES >= 16) {
+#pragma unroll
+    for (int n = 0; n < BYTES / 4; n += 4)
+      put<ONCE>(at + 4 * n, make_uint4(w[n], w[n + 1], w[n + 2], w[n + 3]));
+  } else if constexpr (BYTES == 8) {
+    put<ONCE>(at, make_uint2(w[0], w[1]));
+  } else if constexpr (BYTES == 4) {
+    put<ONCE>(at, w[0]);
+  } else {
+    put<ONCE>(at, u16(w[0]));
+  }
+}
+
+// The inputs that are not dense, for a vector that may run over the end of its row. Either rows are
+// at least a vector long, or they are all the same; so there is only one other row to know of.
+template <int V, class A> INLINE void load_straddling(const A& a, const Cursor& here, real (*lanes)[V]) {
+  constexpr int INNER = RANK - 1;
+  const i64 length = a.axes[INNER].size, column = here.coordinate[INNER];
+  const int left = length - column < V ? length - column : V;  // elements before the next row
+  const int period = length < V ? length : V;
+  Cursor below = here;
+  if (left < V) below.template step<INNER - 1>(a);
+  for_operands<0, INPUTS>([&](auto o) {
+    using O = decltype(o);
+    if constexpr (O::access == SPLAT) {
+      real first, second;
+      load<O, 1>(here.at[O::index], &first);
+      load<O, 1>(below.at[O::index], &second);
+#pragma unroll
+      for (int j = 0; j < V; ++j) lanes[O::index][j] = j < left ? first : second;
+    } else if constexpr (O::access == ROWS) {
+      const char* row = here.at[O::index];
+#pragma unroll
+      for (int j = 0, restart = left; j < V; ++j) {
+        if (j == restart) row = below.at[O::index] - (column + j) * O::size, restart += period;
+        load<O, 1>(row + j * O::size, &lanes[O::index][j]);
+      }
+    }
+  });
+}
+
+// Run the formula on N vectors of V elements, and hand each term of a sum to `add(sum, lane, term)`.
+// All loads come before the first store. That keeps them in flight together, and allows in place.
+template <int V, int N, bool STRADDLE, class A, class Add>
+INLINE void process(const A& a, const Cursor (&cursors)[N], Add add) {
+  real loaded[N][INPUTS ? INPUTS : 1][V];
+#pragma unroll
+  for (int n = 0; n < N; ++n) {
+    for_operands<0, INPUTS>([&](auto o) {
+      real* lanes = loaded[n][o.index];
+      if constexpr (o.access == DENSE || (o.access != SPLAT && !STRADDLE)) {
+        load<decltype(o), V>(cursors[n].at[o.index], lanes);
+      } else if constexpr (!STRADDLE) {
+        load<decltype(o), 1>(cursors[n].at[o.index], lanes);
+#pragma unroll
+        for (int j = 1; j < V; ++j) lanes[j] = lanes[0];
+      }
+    });
+    if constexpr (STRADDLE) load_straddling<V>(a, cursors[n], loaded[n]);
+  }
+#pragma unroll
+  for (int n = 0; n < N; ++n) {
+    real results[OUTPUTS ? OUTPUTS : 1][V];
+#pragma unroll
+    for (int j = 0; j < V; ++j) {
+      real in[INPUTS ? INPUTS : 1], out[OUTPUTS + SUMS];
+#pragma unroll
+      for (int k = 0; k < INPUTS; ++k) in[k] = loaded[n][k][j];
+      formula(in, a.uniform, out);
+#pragma unroll
+      for (int k = 0; k < OUTPUTS; ++k) results[k][j] = out[k];
+#pragma unroll
+      for (int k = 0; k < SUMS; ++k) add(k, j, out[OUTPUTS + k]);
+    }
+    for_operands<INPUTS, INPUTS + OUTPUTS>([&](auto o) {
+      store<decltype(o)>(cursors[n].at[o.index], results[o.index - INPUTS]);
+    });
+  }
+}

@@ -1,0 +1,95 @@
+"""What a layout asks of the generated code, as opposed to what it passes at run time."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from cudnn_act.backends.layout import Layout, Operand
+from cudnn_act.dtypes import DType
+
+VECTOR_BYTES = 16
+
+
+class Tuning(NamedTuple):
+    """The launch parameters that ``make gpu-report`` sweeps."""
+
+    #: Threads per block; a power of two.
+    block: int = 256
+    #: 16-byte loads that a thread has in flight.
+    vectors: int = 4
+    #: Threads per multiprocessor that the register allocation must leave room for.
+    resident: int = 1024
+    #: The most blocks in a grid. Beyond that each block loops.
+    grid: int = (1 << 31) - 1
+    #: Whether dense operands are marked evict-first.
+    streaming: bool = False
+
+
+class Access(enum.Enum):
+    """See prelude.cuh."""
+
+    DENSE = enum.auto()
+    ROWS = enum.auto()
+    SPLAT = enum.auto()
+    STRIDED = enum.auto()
+
+
+class Entry(NamedTuple):
+    """One kernel of a module. All are compiled together, so no size or address compiles anew."""
+
+    name: str
+    lanes: int
+    straddle: bool = False
+
+
+class Shape(NamedTuple):
+    dtypes: tuple[DType, ...]
+    accesses: tuple[Access, ...]
+    rank: int
+    #: Elements in a full vector.
+    lanes: int
+    #: Full-size inputs, and one more for all the broadcast ones together.
+    streams: int
+    #: The widest first.
+    entries: tuple[Entry, ...]
+    sums: int = 0
+    inner_summed: bool = False
+
+
+def _access(layout: Layout, operand: Operand) -> Access:
+    if not layout.sums and layout.is_dense(operand):
+        return Access.DENSE
+    return {0: Access.SPLAT, operand.dtype.size: Access.ROWS}.get(
+        operand.strides[-1], Access.STRIDED
+    )
+
+
+def shape_of(layout: Layout) -> Shape:
+    operands = layout.operands
+    accesses = tuple(_access(layout, operand) for operand in operands)
+    dtypes = tuple(operand.dtype for operand in operands)
+    moving = [t.size for t, a in zip(dtypes, accesses, strict=True) if a is not Access.SPLAT]
+    lanes = VECTOR_BYTES // min((size for size in moving if size > 1), default=4)
+    wide, single = Entry("wide", lanes), Entry("single", 1)
+    full = [layout.elements(operand) == layout.size for operand in layout.inputs]
+    streams = sum(full) + (not full or not all(full))
+    entries: tuple[Entry, ...]
+    strided = Access.STRIDED in accesses
+    if layout.sums:
+        rank = 2 * max(2, sum(layout.summed), len(layout.shape) - sum(layout.summed))
+        entries = (single,) if strided else (wide, single)
+        return Shape(
+            dtypes, accesses, rank, lanes, streams, entries, len(layout.sums), layout.summed[-1]
+        )
+    if set(accesses) == {Access.DENSE}:
+        return Shape(dtypes, accesses, 1, lanes, streams, (wide, single))
+
+    between = [Entry("narrow", lanes // 2)] if lanes > 2 else []
+    if all(layout.is_dense(operand) for operand in layout.outputs):
+        # Reading element by element is cheap for a small operand that stays in the L1 cache.
+        gapped = any(layout.elements(o) == layout.size and not layout.is_dense(o) for o in operands)
+        between.insert(len(between) if gapped else 0, Entry("straddle", lanes, straddle=True))
+    rank = max(3, len(layout.shape))
+    entries = (single,) if strided else (wide, *between, single)
+    return Shape(dtypes, accesses, rank, lanes, streams, entries)

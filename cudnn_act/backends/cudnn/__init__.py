@@ -1,0 +1,1 @@
+"""The cuDNN backend, on a ctypes binding to libcudnn."""

@@ -1,0 +1,1 @@
+"""Where arrays live, and how work is ordered there."""

@@ -1,0 +1,28 @@
+"""The library's exceptions. A wrong call raises a plain ``TypeError`` or ``ValueError``."""
+
+
+class Error(RuntimeError):
+    """Base of every exception that this library defines."""
+
+
+class BackendUnavailableError(Error):
+    """A backend cannot run here. The message says what to install."""
+
+
+class ClosedError(Error):
+    """A descriptor, layer or stream was used after it was closed."""
+
+
+class CudnnError(Error):
+    """A cuDNN call returned a status other than success."""
+
+    def __init__(self, function: str, status: int, name: str, detail: str = "") -> None:
+        super().__init__(function, status, name, detail)
+        self.function = function
+        self.status = status
+        self.name = name
+        self.detail = detail
+
+    def __str__(self) -> str:
+        summary = f"{self.function} failed with {self.name} ({self.status})"
+        return f"{summary}: {self.detail}" if self.detail else summary

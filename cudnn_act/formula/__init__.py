@@ -1,0 +1,1 @@
+"""Formulas as graphs: tracing, elementary functions, gradients and lowering. Knows no device."""

@@ -1,0 +1,230 @@
+"""Exponentials, logarithms and the normal distribution's tail, from primitives alone.
+
+Being formulas and not library calls, they give the same bits on every backend. None of them has
+a derivative: the ops that use them state their own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cudnn_act.formula import coefficients
+from cudnn_act.formula.graph import Real, Value, apply, current, fma, precision, real, where
+from cudnn_act.formula.primitives import Kind
+
+SQRT_2PI = math.sqrt(2 * math.pi)
+
+
+def at_least(x: Real, bound: Real) -> Value:
+    """``max(x, bound)`` in one instruction. NaN passes through; ``bound`` must not be 0 or NaN."""
+    return apply("at_least", real(x), real(bound))
+
+
+def at_most(x: Real, bound: Real) -> Value:
+    """The counterpart of ``at_least``."""
+    return apply("at_most", real(x), real(bound))
+
+
+def reciprocal(d: Value) -> Value:
+    """``1 / d`` for ``2**-126 <= |d| < 2**126``, which spares a GPU the division's slow path."""
+    return apply("reciprocal", d)
+
+
+def quotient(n: Value, d: Value) -> Value:
+    """``n / d`` for ``1/2 <= d <= 2**64`` and ``|n| <= 2**64``, likewise.
+
+    Where ``|n| < 2**-100`` the residual underflows, so there ``d`` must be 1 or 2.
+    """
+    return n * reciprocal(d) if precision().short else apply("quotient", n, d)
+
+
+def _integer(op: str, a: Value, b: Value | int) -> Value:
+    return apply(op, a, current().node("const", Kind.BITS, attr=b) if isinstance(b, int) else b)
+
+
+def copy_sign(magnitude: Value, source: Value) -> Value:
+    """``magnitude``, whose sign bit must be clear, with the sign of ``source``."""
+    sign = _integer("iand", apply("to_bits", source), precision().sign_bit)
+    return apply("from_bits", _integer("ior", apply("to_bits", magnitude), sign))
+
+
+def polynomial(x: Value, terms: Sequence[float]) -> Value:
+    """``terms[0] + terms[1] * x + ...`` by Horner's rule."""
+    total = real(terms[-1])
+    for term in reversed(terms[:-1]):
+        total = fma(total, x, term)
+    return total
+
+
+def fitted(table: dict[str, tuple[float, ...]]) -> tuple[float, ...]:
+    """The row of a coefficient table for the current precision."""
+    return table["short" if precision().short else precision().name]
+
+
+def split(value: float, remainder: float, *, bits: int) -> tuple[float, float]:
+    """``value + remainder`` as a multiple of ``2**-bits`` and a small rest."""
+    high = round(value * 2**bits) / 2**bits
+    return high, (value - high) + remainder
+
+
+def _ln2() -> tuple[float, float]:
+    """ln 2 in two parts, the first so short that its product with any exponent is exact."""
+    return split(math.log(2), coefficients.LN2_REMAINDER, bits=int(precision().pick(15, 41)))
+
+
+def _reduce(
+    y: Value,
+    rate: float,
+    offset: int,
+    *,
+    times: Value | None = None,
+    plus: Value | None = None,
+    near: bool = False,
+) -> tuple[Value, Value]:
+    """Write ``exp(rate * (y * times + plus))`` as ``2**k * exp(rate * r)``; give ``r`` and ``k``.
+
+    ``rate`` is a power of two of either sign, so it folds into constants exactly. The product is
+    never rounded, which would cost up to ``|k|`` ULP. ``k + offset`` comes in the low bits of an
+    integer. ``near`` saves a step for callers that are insensitive to ``k`` tiny errors.
+    """
+    # Adding 1.5 * 2**mantissa rounds to an integer and leaves that in the low bits.
+    shifter = 1.5 * 2 ** precision().mantissa + offset
+    argument = y if times is None else y * times
+    shifted = fma(argument, rate / math.log(2), shifter)
+    k = shifted - shifter
+    if near or precision().short:
+        r = fma(k, -math.log(2) / rate, argument)
+    else:
+        high, low = _ln2()
+        r = fma(k, -high / rate, y) if times is None else fma(y, times, k * (-high / rate))
+        r = fma(k, -low / rate, r) if plus is None else r + fma(k, -low / rate, plus)
+    return r, apply("to_bits", shifted)
+
+
+def _power_of_two(biased: Value) -> Value:
+    return apply("from_bits", _integer("shl", biased, precision().mantissa))
+
+
+def _exp_reduced(r: Value, rate: float, scale: float = 1.0) -> Value:
+    terms = (1.0, 1.0, *fitted(coefficients.EXPM1))
+    return polynomial(r, [scale * term * rate**n for n, term in enumerate(terms)])
+
+
+class Decay(NamedTuple):
+    """An exponential of at most 1, as ``small * large``: normal numbers even where it is not."""
+
+    small: Value
+    large: Value
+
+    @property
+    def value(self) -> Value:
+        return self.small * self.large
+
+    def times(self, factor: Real) -> Value:
+        """The product with ``|factor| < 2**60``, rounded once, also when it is subnormal."""
+        return self.small * (self.large * factor)
+
+    def plus(self, term: Real) -> Value:
+        return fma(self.small, self.large, term)
+
+
+def vanishing_point() -> float:
+    """An ``a`` that ``decay`` still takes, at which even ``1000 * a * exp(-a)`` rounds to 0."""
+    return precision().pick(120.0, 800.0)
+
+
+def decay(
+    y: Value, rate: float = -1.0, *, times: Value | None = None, plus: Value | None = None
+) -> Decay:
+    """``exp(rate * (y * times + plus))`` for an exponent from ``-vanishing_point()`` to 0."""
+    lift = int(precision().pick(64, 512))
+    r, k = _reduce(y, rate, precision().bias + lift, times=times, plus=plus)
+    return Decay(_exp_reduced(r, rate, 2.0**-lift), _power_of_two(k))
+
+
+def exp_reach() -> float:
+    """The largest exponent, of either sign, that ``exp_in_halves`` takes."""
+    return precision().pick(170.0, 1400.0)
+
+
+def exp_in_halves(y: Value, rate: float = 1.0) -> tuple[Value, Value]:
+    """``exp(rate * y)`` as two normal factors of about equal size, the second a power of two."""
+    r, k = _reduce(y, rate, 2 * precision().bias)
+    half = _integer("shr", k, 1)
+    first = _exp_reduced(r, rate) * _power_of_two(half)
+    return first, _power_of_two(_integer("isub", k, half))
+
+
+def exp(x: Value, factor: Real = 1.0) -> Value:
+    """``factor * exp(x)`` for any ``x``."""
+    first, second = exp_in_halves(at_most(at_least(x, -exp_reach()), exp_reach()))
+    return first * factor * second
+
+
+def expm1_bounded(y: Value, rate: float = 1.0, *, near: bool = True) -> Value:
+    """``expm1(rate * y) / rate`` for ``|rate * y| <= 87`` (708 in float64).
+
+    ``near`` is as accurate for negative exponents, and loses ``rate * y / 20`` ULP at positive.
+    """
+    r, k = _reduce(y, rate, precision().bias, near=near)
+    terms = [term * rate ** (n + 1) for n, term in enumerate(fitted(coefficients.EXPM1))]
+    power = _power_of_two(k)
+    offset = power - 1 if rate == 1 else fma(power, 1 / rate, -1 / rate)
+    return fma(power, fma(r * r, polynomial(r, terms), r), offset)
+
+
+def saturation_point() -> float:
+    """An ``a`` past which ``exp(-a)`` is lost beside 1."""
+    return precision().pick(20.0, 40.0)
+
+
+def logistic(x: Value) -> Value:
+    """``1 / (1 + exp(-x))``, with both terms scaled down so that the tail reaches subnormals."""
+    drop = int(precision().pick(32, 128))
+    x = at_most(at_least(x, precision().pick(-105.0, -747.0)), saturation_point())
+    r, k = _reduce(x, -1.0, precision().bias - drop)
+    return reciprocal(fma(_exp_reduced(r, -1.0), _power_of_two(k), 2.0**-drop)) * 2.0**-drop
+
+
+def log1p_unit(u: Value) -> Value:
+    """``log1p(u)`` for ``0 <= u <= 1``."""
+    return fma(u * u, polynomial(u, fitted(coefficients.LOG1P)), u)
+
+
+def log(x: Value, correction: Value | None = None) -> Value:
+    """``log(x) + correction``, for a correction below one ULP of 1."""
+    form = precision()
+    tiny = x < form.smallest_normal
+    bits = apply("to_bits", where(tiny, x * 2.0**form.mantissa, x))
+    # x = 2**k * (1 + f) with 1 + f in [sqrt(1/2), sqrt(2)).
+    root = form.to_bits(math.sqrt(0.5))
+    moved = _integer("iadd", bits, form.to_bits(1.0) - root)
+    fraction = _integer("iand", moved, (1 << form.mantissa) - 1)
+    f = apply("from_bits", _integer("iadd", fraction, root)) - 1
+    shifter = 2.0**form.mantissa
+    biased = _integer("ior", _integer("shr", moved, form.mantissa), form.to_bits(shifter))
+    k = apply("from_bits", biased) - (where(tiny, form.mantissa, 0) + (shifter + form.bias))
+    # log(1 + f) = 2 atanh(s) = f - s * (f - s*s * P(s*s)), because 2 s = f - s f.
+    s = quotient(f, f + 2)
+    high, low = _ln2()
+    rest = k * low if correction is None else fma(k, low, correction)
+    rest = fma(s, fma(s * s, polynomial(s * s, fitted(coefficients.ATANH)), -f), rest)
+    regular = fma(k, high, f + rest)
+    return where(x > 0, where(x < math.inf, regular, x), where(x == 0, -math.inf, math.nan))
+
+
+def normal_vanishing_point() -> float:
+    """The ``vanishing_point`` of ``exp(-a*a / 2)``."""
+    return precision().pick(15.0, 39.0)
+
+
+def mills(a: Value, factor: Real = 1.0) -> Value:
+    """``factor * Phi(-a) * exp(a*a / 2)`` for ``0 <= a <= normal_vanishing_point()``."""
+    above = polynomial(a, fitted(coefficients.MILLS_NUMERATOR))
+    below = polynomial(a, fitted(coefficients.MILLS_DENOMINATOR))
+    if precision().short:
+        return quotient(above * factor, below)
+    # The rational is only a correction here, so its rounding errors hardly reach the result.
+    return quotient(real(factor), fma(a, SQRT_2PI - quotient(above, below), 2.0))

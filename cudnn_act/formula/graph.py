@@ -1,0 +1,311 @@
+"""Symbolic values, and the graph that records what a formula does with them.
+
+Nodes are numbered in the order they are made and equal nodes are shared, so every pass over a
+graph is a plain loop and a subexpression that is written twice is computed once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from cudnn_act.formula.precision import Precision
+from cudnn_act.formula.primitives import RESULT_KIND, Kind, evaluate
+
+#: A fused GELU takes about 40 nodes. Compile time grows faster than linearly past this size.
+MAX_NODES = 20_000
+
+Real: TypeAlias = "Value | float"
+
+_active: ContextVar[Graph | None] = ContextVar("graph", default=None)
+
+
+class Placement(NamedTuple):
+    """A use as a channel array. ``channels`` and ``target`` are sets of leaves, as bit masks."""
+
+    channels: int
+    target: int
+    axis: int
+    label: str
+
+
+class Leaf(NamedTuple):
+    """One way of reading an array: as it is, or as its ``parent`` leaf after a placement."""
+
+    array: int
+    name: str
+    parent: int | None = None
+    placement: Placement | None = None
+
+
+class Check(NamedTuple):
+    """A condition on a parameter, tested at every call."""
+
+    value: Value
+    accepts: Callable[[float], bool]
+    complaint: str
+
+
+class NeedsConstant(Exception):  # noqa: N818  # a signal to the tracer, never seen by users
+    """Numbers traced as run-time arguments turned out to select a variant."""
+
+    def __init__(self, slots: set[int]) -> None:
+        self.slots = slots
+
+
+class Graph:
+    """The nodes of one trace."""
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+        self.nodes: list[Value] = []
+        self.leaves: list[Leaf] = []
+        self.checks: list[Check] = []
+        self.limit = MAX_NODES
+        self._shared: dict[tuple[Any, ...], Value] = {}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    def node(self, op: str, kind: Kind, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
+        # A float is keyed by its encoding, because -0.0 == 0.0 and NaN != NaN.
+        identity = self.precision.to_bits(attr) if isinstance(attr, float) else attr
+        key = (op, kind, identity, *(arg.index for arg in args))
+        if key not in self._shared:
+            if len(self.nodes) >= self.limit:
+                raise ValueError(
+                    f"the expression has more than {self.limit} primitive operations; "
+                    "split it into several fused functions"
+                )
+            self._shared[key] = Value(self, op, kind, args, attr)
+            self.nodes.append(self._shared[key])
+        return self._shared[key]
+
+    def read(self, leaf: Leaf, kind: Kind = Kind.REAL) -> Value:
+        if leaf not in self.leaves:
+            self.leaves.append(leaf)
+        return self.node("input", kind, attr=self.leaves.index(leaf))
+
+
+def current() -> Graph:
+    graph = _active.get()
+    if graph is None:
+        raise TypeError("a traced value was used after its @fuse function returned; return it")
+    return graph
+
+
+def precision() -> Precision:
+    return current().precision
+
+
+def _binary(op: str, *, swapped: bool = False) -> Callable[[Value, Real], Value]:
+    def method(self: Value, other: Real) -> Value:
+        a, b = real(self), real(other)
+        return apply(op, b, a) if swapped else apply(op, a, b)
+
+    return method
+
+
+class Value:
+    """One element of an array, or one number, while a formula is traced."""
+
+    __slots__ = ("args", "attr", "graph", "index", "kind", "leaves", "op")
+    __array_ufunc__ = None  # makes `ndarray * value` come to us, where it gets a clear error
+    __hash__ = object.__hash__
+
+    def __init__(
+        self, graph: Graph, op: str, kind: Kind, args: tuple[Value, ...], attr: Any
+    ) -> None:
+        self.graph = graph
+        self.index = len(graph.nodes)
+        self.op = op
+        self.kind = kind
+        self.args = args
+        self.attr = attr
+        #: The leaves it depends on, as a bit mask. Zero means one number for the whole call.
+        self.leaves: int = 1 << attr if op == "input" else 0
+        for arg in args:
+            self.leaves |= arg.leaves
+
+    __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", swapped=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swapped=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", swapped=True)
+    __le__, __ge__ = _binary("le"), _binary("le", swapped=True)
+    __rpow__ = _binary("pow", swapped=True)
+
+    def __eq__(self, other: Real) -> Value:  # type: ignore[override]
+        return apply("eq", real(self), real(other))
+
+    def __ne__(self, other: Real) -> Value:  # type: ignore[override]
+        return apply("ne", real(self), real(other))
+
+    def __neg__(self) -> Value:
+        return apply("neg", real(self))
+
+    def __pos__(self) -> Value:
+        return real(self)
+
+    def __abs__(self) -> Value:
+        return apply("abs", real(self))
+
+    def __and__(self, other: Value | bool) -> Value:
+        return apply("and", truth(self), truth(other))
+
+    def __or__(self, other: Value | bool) -> Value:
+        return apply("or", truth(self), truth(other))
+
+    def __xor__(self, other: Value | bool) -> Value:
+        return (self | other) & ~(self & other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> Value:
+        return apply("not", truth(self))
+
+    def __pow__(self, exponent: Real) -> Value:
+        base, power = real(self), real(exponent)
+        if not (power.op == "const" and power.attr.is_integer() and 0 < abs(power.attr) <= 64):
+            return apply("pow", base, power)
+        result = base = base if power.attr > 0 else 1 / base
+        for digit in f"{int(abs(power.attr)):b}"[1:]:
+            result = result * result * base if digit == "1" else result * result
+        return result
+
+    def __index__(self) -> int:
+        if self.leaves:
+            raise TypeError("an axis or a count must be an integer, but this is an array")
+        if self.op == "const":
+            return int(self.attr)
+        raise NeedsConstant({node.attr for node in ancestry([self]) if node.op == "number"})
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a traced value has no truth value, so Python's `if`, `and`, `or`, `min` and `max` "
+            "cannot decide on it; write ca.where(condition, a, b), `&`, `|`, ca.minimum or "
+            "ca.maximum, or pass a bool or a string to select a variant"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError(
+            "a traced value is not a Python or NumPy number; use this library's ops on it, "
+            "such as ca.exp or ca.sqrt in place of math's and NumPy's"
+        )
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        self.__float__()
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError("a traced value cannot be indexed; slice the array and pass each part")
+
+    def __repr__(self) -> str:
+        return f"<traced {self.kind.value} value>"
+
+
+def _own(value: Value) -> Value:
+    if value.graph is not current():
+        raise TypeError("a traced value of another @fuse call was used; pass it as an argument")
+    return value
+
+
+def real(value: object) -> Value:
+    """``value`` as a traced float. A comparison counts as 0 or 1."""
+    graph = current()
+    if isinstance(value, Value):
+        if _own(value).kind is Kind.REAL:
+            return value
+        if value.op == "input":
+            name = graph.leaves[value.attr].name
+            raise TypeError(
+                f"{name} is a bool array, which can only be a condition; "
+                f"write ca.where({name}, a, b), or convert it to a float dtype"
+            )
+        return where(value, 1.0, 0.0)
+    if isinstance(value, numbers.Real | np.bool_) or is_numpy_float(value):
+        return graph.node("const", Kind.REAL, attr=graph.precision.round(float(value)))  # type: ignore[arg-type]
+    if hasattr(value, "shape") or isinstance(value, list | tuple):
+        raise TypeError(
+            f"a fused function captured an array ({type(value).__name__}); "
+            "make it a parameter of the function and pass it in the call"
+        )
+    raise TypeError(f"expected an array or a real number, got {value!r}")
+
+
+def is_numpy_float(value: object) -> bool:
+    """Covers ``ml_dtypes.bfloat16``, which is not registered as a ``numbers.Real``."""
+    return isinstance(value, np.generic) and value.dtype.name.startswith(("float", "bfloat"))
+
+
+def truth(value: object) -> Value:
+    """``value`` as a traced condition."""
+    if isinstance(value, bool | np.bool_):
+        return current().node("const", Kind.TRUTH, attr=bool(value))
+    if isinstance(value, Value) and value.kind is Kind.TRUTH:
+        return _own(value)
+    real(value)  # a captured array has a better message than the one below
+    raise TypeError("a condition must be a comparison or a bool array, such as `x != 0`")
+
+
+def apply(primitive: str, *args: Value) -> Value:
+    """Record a primitive, or fold it if its arguments are constants."""
+    graph, kind = current(), RESULT_KIND[primitive]
+    if all(arg.op == "const" for arg in args):
+        folded = evaluate(primitive, [arg.attr for arg in args], graph.precision)
+        return graph.node("const", kind, attr=folded)
+    if primitive == "select" and args[0].op == "const":
+        chosen, other = args[1:] if args[0].attr else args[:0:-1]
+        if not other.leaves & ~chosen.leaves:  # the branch not taken still shapes the result
+            return chosen
+    if primitive == "mul":
+        for factor, other in (args, args[::-1]):
+            if is_constant(factor, 1.0):
+                return other
+    return graph.node(primitive, kind, args)
+
+
+def is_constant(value: Value, number: float) -> bool:
+    return value.op == "const" and value.attr == number
+
+
+def where(condition: Value | bool, a: Real, b: Real) -> Value:
+    return apply("select", truth(condition), real(a), real(b))
+
+
+def fma(a: Real, b: Real, c: Real) -> Value:
+    return apply("fma", real(a), real(b), real(c))
+
+
+def with_derivative(result: Value, rule: Callable[..., Any], *args: Value) -> Value:
+    """``result``, to be differentiated by ``rule(*args)`` and not through its own primitives.
+
+    The rule returns the partial derivative for the first argument, or a tuple for the first few.
+    """
+    return current().node("call", Kind.REAL, (result, *args), rule) if result.leaves else result
+
+
+def ancestry(roots: Iterable[Value], *, lowered: bool = False) -> list[Value]:
+    """``roots`` and all they depend on, in order. ``lowered`` omits what only derivatives need."""
+    found: dict[int, Value] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node.index not in found:
+            found[node.index] = node
+            pending.extend(node.args[:1] if lowered and node.op == "call" else node.args)
+    return [found[index] for index in sorted(found)]
+
+
+def members(mask: int) -> list[int]:
+    """The leaves in a bit mask."""
+    return [index for index in range(mask.bit_length()) if mask >> index & 1]

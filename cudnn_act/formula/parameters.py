@@ -1,0 +1,30 @@
+"""Annotations that say what a built-in op's parameters are, and which values they accept."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Annotated, NamedTuple, TypeAlias
+
+from cudnn_act.formula.graph import Value
+
+
+class Domain(NamedTuple):
+    """The numbers that a parameter accepts, after rounding to the arithmetic's precision."""
+
+    wording: str
+    accepts: Callable[[float], bool]
+
+
+# A formula always receives a Value. `float` is in the union so that defaults type-check.
+Finite: TypeAlias = Annotated[Value | float, Domain("finite", math.isfinite)]
+NonZero: TypeAlias = Annotated[
+    Value | float, Domain("finite and not 0", lambda value: math.isfinite(value) and value != 0)
+]
+NonNegative: TypeAlias = Annotated[Value | float, Domain("0 or more", lambda value: value >= 0)]
+Bound: TypeAlias = Annotated[
+    Value | float, Domain("a number or an infinity", lambda value: not math.isnan(value))
+]
+
+#: A bool array or a comparison.
+Condition: TypeAlias = Annotated[Value, "condition"]

@@ -1,0 +1,72 @@
+"""The floating-point formats that arithmetic runs in."""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    """An IEEE 754 binary format, and how many of its bits the result needs.
+
+    Conversions treat subnormals by hand, so they do not depend on the flush-to-zero mode that
+    another library may have left on this thread.
+    """
+
+    name: str
+    width: int
+    mantissa: int
+    #: The result is narrowed to 16 bits at once, so shorter polynomials do.
+    short: bool = False
+
+    @property
+    def bias(self) -> int:
+        return (1 << (self.width - self.mantissa - 2)) - 1
+
+    @property
+    def sign_bit(self) -> int:
+        return 1 << (self.width - 1)
+
+    @property
+    def epsilon(self) -> float:
+        return 2.0**-self.mantissa
+
+    @property
+    def largest(self) -> float:
+        return math.ldexp(2 - self.epsilon, self.bias)
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1.0, 1 - self.bias)
+
+    def pick(self, single: float, double: float) -> float:
+        """Choose between a float32 constant and its float64 counterpart."""
+        return single if self.width == 32 else double
+
+    def to_bits(self, value: float) -> int:
+        """The encoding of the representable number nearest to ``value``."""
+        if self.width == 64:
+            return int.from_bytes(struct.pack("<d", value), "little")
+        sign = self.sign_bit if math.copysign(1.0, value) < 0 else 0
+        if abs(value) < 2.0**-126:
+            return sign | round(abs(value) * 2.0**149)
+        try:
+            return int.from_bytes(struct.pack("<f", value), "little")
+        except OverflowError:
+            return sign | 0x7F800000
+
+    def from_bits(self, bits: int) -> float:
+        if self.width == 32 and not bits & 0x7F800000:
+            return (bits & 0x7FFFFF) * (-(2.0**-149) if bits >> 31 else 2.0**-149)
+        code = "<f" if self.width == 32 else "<d"
+        return float(struct.unpack(code, bits.to_bytes(self.width // 8, "little"))[0])
+
+    def round(self, value: float) -> float:
+        return value if self.width == 64 else self.from_bits(self.to_bits(value))
+
+
+SHORT = Precision("float32", 32, 23, short=True)
+SINGLE = Precision("float32", 32, 23)
+DOUBLE = Precision("float64", 64, 52)

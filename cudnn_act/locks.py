@@ -1,0 +1,61 @@
+"""Locks and caches that stay usable across threads and ``fork``."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., object])
+
+#: Held while tracing, compiling or loading. One lock for all, so there is no order to get wrong.
+BUILDING = threading.RLock()
+
+# A child must not inherit a compiler that another thread is half-way through.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=BUILDING.acquire,
+        after_in_parent=BUILDING.release,
+        after_in_child=BUILDING._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def built_once(capacity: int | None) -> Callable[[F], F]:
+    """Like ``lru_cache``, but racing threads wait for one result and do not each build their own.
+
+    Eviction only drops the cache's reference, so whatever still uses a result keeps it alive.
+    """
+
+    def decorate(build: F) -> F:
+        cached = functools.lru_cache(maxsize=capacity)(build)
+
+        @functools.wraps(build)
+        def guarded(*args: object) -> object:
+            with BUILDING:
+                return cached(*args)
+
+        guarded.cache_clear = cached.cache_clear  # type: ignore[attr-defined]
+        guarded.cache_info = cached.cache_info  # type: ignore[attr-defined]
+        return cast(F, guarded)
+
+    return decorate
+
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Memo(dict[K, V]):
+    """A bounded cache whose hits are plain, lock-free ``dict`` look-ups."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def remember(self, key: K, value: V) -> V:
+        if len(self) >= self._capacity:
+            for old in list(self)[: self._capacity // 2]:
+                self.pop(old, None)
+        self[key] = value
+        return value

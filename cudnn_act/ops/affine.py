@@ -1,0 +1,72 @@
+"""Ops that scale and shift, by numbers or by channel arrays."""
+
+from __future__ import annotations
+
+from cudnn_act.formula import elementary
+from cudnn_act.formula.channels import along
+from cudnn_act.formula.graph import Value, fma, where
+from cudnn_act.formula.parameters import Finite
+from cudnn_act.ops.define import builtin, derivative_of
+
+
+@builtin
+def scale_shift(
+    x: Value, weights: Value | None = None, bias: Value | None = None, axis: int = 1
+) -> Value:
+    """``fma(x, weights, bias)`` with channel arrays, of which one may be absent.
+
+    A channel array is one value, or has ``x``'s rank and broadcasts, or covers the run of axes
+    that starts at ``axis`` and holds as many elements as it does.
+
+    >>> ca.scale_shift(np.ones((1, 2, 2)), np.array([2.0, 3.0]), 0.5)
+    array([[[2.5, 2.5],
+            [3.5, 3.5]]])
+    """
+    if bias is None:
+        if weights is None:
+            raise TypeError("scale_shift needs weights, a bias or both, got neither")
+        return x * along(weights, x, axis, "weights")
+    if weights is None:
+        return x + along(bias, x, axis, "bias")
+    return fma(x, along(weights, x, axis, "weights"), along(bias, x, axis, "bias"))
+
+
+@builtin
+def prelu(x: Value, slope: Value, axis: int = 1) -> Value:
+    """``x`` if ``x > 0``, else ``x * slope``, with a channel array as in ``scale_shift``.
+
+    >>> ca.prelu(np.array([[-1.0, -1.0, 4.0]]), np.array([0.1, 0.2, 0.3]))
+    array([[-0.1, -0.2,  4. ]])
+    """
+    return where(x > 0, x, x * along(slope, x, axis, "slope"))
+
+
+@builtin
+def power(x: Value, exponent: Finite = 1.0, scale: Finite = 1.0, shift: Finite = 0.0) -> Value:
+    """``(scale * x + shift) ** exponent``.
+
+    >>> ca.power(np.array([1.0, 2.0]), exponent=2.0, shift=1.0)
+    array([4., 9.])
+    """
+    base = fma(scale, x, shift)
+    # A GPU's pow is not exact even for these two, and the first is the default.
+    return where(exponent == 1, base, where(exponent == 2, base * base, base**exponent))
+
+
+@builtin
+def _natural_exp(x: Value) -> Value:
+    return elementary.exp(x)
+
+
+derivative_of(_natural_exp)(_natural_exp)
+
+
+@builtin
+def exp(x: Value, scale: Finite = 1.0, shift: Finite = 0.0) -> Value:
+    """``e ** (scale * x + shift)``.
+
+    >>> ca.exp(np.array([0.0, 1.0]))
+    array([1.        , 2.71828183])
+    """
+    result: Value = _natural_exp(fma(scale, x, shift))
+    return result

@@ -1,0 +1,98 @@
+"""Elementary functions, as in NumPy and SciPy."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+
+from cudnn_act.formula import coefficients, elementary, gradient
+from cudnn_act.formula.elementary import at_least, at_most, fitted, polynomial, saturation_point
+from cudnn_act.formula.graph import Real, Value, apply, fma, where
+from cudnn_act.op import Op
+from cudnn_act.ops.define import builtin, derivative_of
+
+Function = Callable[[Value], Real]
+
+
+def _function(name: str, meaning: str, value: Function | str, slope: Function | None) -> Op:
+    """A one-input op from a formula, or from the name of a primitive."""
+
+    def formula(x: Value) -> Real:
+        return apply(value, x) if isinstance(value, str) else value(x)
+
+    formula.__name__ = formula.__qualname__ = name
+    formula.__doc__ = meaning
+    op = builtin(formula)
+    if slope is not None:
+        derivative_of(op)(slope)
+    return op
+
+
+def _flat(x: Value) -> float:
+    return 0.0
+
+
+def _expm1(x: Value) -> Value:
+    cap = saturation_point()
+    moderate = elementary.expm1_bounded(at_most(at_least(x, -cap), cap), near=False)
+    return where(x > cap, elementary.exp(x), moderate)
+
+
+def _log1p(x: Value) -> Value:
+    u = 1 + x
+    return elementary.log(u, correction=(x - (u - 1)) / u)  # what rounding `u` lost
+
+
+def _erf(x: Value) -> Value:
+    a = at_most(builtins.abs(x), 7.0)
+    near_zero = fma(a, polynomial(a * a, fitted(coefficients.ERF)), a)
+    tail = elementary.decay(a, times=a).times(elementary.mills(a * math.sqrt(2), 2.0))
+    return elementary.copy_sign(where(a < 1, near_zero, 1 - tail), x)
+
+
+def _erf_slope(x: Value) -> Value:
+    a = at_most(builtins.abs(x), math.sqrt(elementary.vanishing_point()))
+    return elementary.decay(a, times=a).times(2 / math.sqrt(math.pi))
+
+
+def _asin_slope(x: Value) -> Value:
+    return 1 / apply("sqrt", (1 - x) * (1 + x))
+
+
+def _asinh_slope(x: Value) -> Value:
+    return 1 / where(builtins.abs(x) > 2.0**30, builtins.abs(x), apply("sqrt", fma(x, x, 1.0)))
+
+
+def _acosh_slope(x: Value) -> Value:
+    return 1 / (apply("sqrt", x - 1) * apply("sqrt", x + 1))
+
+
+def _atan_slope(x: Value) -> Value:
+    return 1 / fma(x, x, 1.0)
+
+
+abs = _function("abs", "The absolute value.", "abs", None)
+sign = _function("sign", "-1, 0 or 1, and NaN for NaN.", gradient.sign, _flat)
+floor = _function("floor", "The largest integer not above ``x``.", "floor", _flat)
+ceil = _function("ceil", "The smallest integer not below ``x``.", "ceil", _flat)
+round = _function("round", "The nearest integer, and the even one for a tie.", "rint", _flat)
+sqrt = _function("sqrt", "The square root.", "sqrt", lambda x: 0.5 / apply("sqrt", x))
+reciprocal = _function("reciprocal", "``1 / x``.", lambda x: 1 / x, None)
+expm1 = _function("expm1", "``exp(x) - 1``, accurate near 0.", _expm1, elementary.exp)
+log = _function("log", "The natural logarithm.", elementary.log, lambda x: 1 / x)
+log1p = _function("log1p", "``log(1 + x)``, accurate near 0.", _log1p, lambda x: 1 / (1 + x))
+erf = _function("erf", "The error function.", _erf, _erf_slope)
+sin = _function("sin", "The sine.", "sin", lambda x: apply("cos", x))
+cos = _function("cos", "The cosine.", "cos", lambda x: -apply("sin", x))
+tan = _function("tan", "The tangent.", "tan", lambda x: 1 + apply("tan", x) ** 2)
+asin = _function("asin", "The inverse sine.", "asin", _asin_slope)
+acos = _function("acos", "The inverse cosine.", "acos", lambda x: -_asin_slope(x))
+atan = _function("atan", "The inverse tangent.", "atan", _atan_slope)
+sinh = _function("sinh", "The hyperbolic sine.", "sinh", lambda x: apply("cosh", x))
+cosh = _function("cosh", "The hyperbolic cosine.", "cosh", lambda x: apply("sinh", x))
+asinh = _function("asinh", "The inverse hyperbolic sine.", "asinh", _asinh_slope)
+acosh = _function("acosh", "The inverse hyperbolic cosine.", "acosh", _acosh_slope)
+atanh = _function(
+    "atanh", "The inverse hyperbolic tangent.", "atanh", lambda x: 1 / ((1 - x) * (1 + x))
+)
