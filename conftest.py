@@ -1,0 +1,154 @@
+"""Options, markers and the fixtures that choose a device. At the root, so doctests get them too."""
+
+import importlib
+import importlib.util
+import os
+import shutil
+import tempfile
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import cudnn_act as ca
+from tests import rigs
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+SIMULATED = pytest.param("simulated", marks=pytest.mark.simulated)
+HARDWARE = pytest.param("hardware", marks=pytest.mark.gpu)
+HARDWARE_MARKERS = ("gpu", "cudnn", "multi_gpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail hardware tests that would skip"
+    )
+    parser.addoption("--simulate", action="store_true", help="simulate even if there is a GPU")
+    parser.addoption(
+        "--real-nvrtc", action="store_true", help="NVRTC compiles simulated kernels too"
+    )
+
+
+def pytest_configure(config):
+    cache = os.environ["CUDNN_ACT_CACHE_DIR"] = tempfile.mkdtemp(prefix="cudnn-act-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    # A process has either real CuPy on real GPUs, or real CuPy on the simulated ones.
+    config.gpus = 0 if config.getoption("--simulate") else rigs.real_gpus()
+    config.simulating = not config.gpus and all(
+        (importlib.util.find_spec("cupy"), shutil.which(os.environ.get("CXX", "g++")))
+    )
+    if config.simulating:
+        from tests import simulator
+
+        simulator.install(config.getoption("--real-nvrtc"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A device test that also needs cuDNN or two GPUs gets that marker in its hardware run."""
+    for item in items:
+        for fixture, marker in (("libcudnn", "cudnn"), ("two_gpus", "multi_gpu")):
+            if fixture in getattr(item, "fixturenames", ()) and item.get_closest_marker("gpu"):
+                item.add_marker(marker)
+
+
+def pytest_runtest_setup(item):
+    config = item.config
+    if any(item.get_closest_marker(marker) for marker in HARDWARE_MARKERS):
+        reason = None
+        if not config.gpus:
+            reason = "needs an NVIDIA GPU"
+        elif item.get_closest_marker("multi_gpu") and config.gpus < 2:
+            reason = "needs two NVIDIA GPUs"
+        elif item.get_closest_marker("cudnn") and "cudnn" not in ca.available_backends():
+            reason = "needs a working libcudnn"
+        if reason:
+            (pytest.fail if config.getoption("--require-gpu") else pytest.skip)(reason)
+    if item.get_closest_marker("simulated") and not config.simulating:
+        if config.gpus:
+            pytest.skip("this process has a real GPU; run with --simulate")
+        missing("the simulated device needs CuPy and g++")
+
+
+def missing(reason):
+    """A library that CI installs must not go missing there unnoticed."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def need():
+    """`need("torch")` is that module, or else skips the test. In CI it fails the test."""
+
+    def load(name):
+        try:
+            return importlib.import_module(name)
+        except ImportError as error:
+            return missing(f"needs {name}: {error}")
+
+    return load
+
+
+@pytest.fixture
+def machine():
+    """The simulated machine. Whatever a driver would have refused fails the test."""
+    from tests.simulator import MACHINE
+
+    MACHINE.calls.clear()
+    MACHINE.launches.clear()
+    yield MACHINE
+    MACHINE.verify()
+
+
+def make_rig(request):
+    if request.param == "host":
+        return rigs.HostRig()
+    if request.param == "simulated":
+        request.getfixturevalue("machine")
+    return rigs.CudaRig()
+
+
+@pytest.fixture(params=["host", SIMULATED, HARDWARE])
+def rig(request):
+    """Every device."""
+    return make_rig(request)
+
+
+@pytest.fixture(params=[SIMULATED, HARDWARE])
+def accelerator(request):
+    """Every device but the host."""
+    return make_rig(request)
+
+
+@pytest.fixture(params=[SIMULATED, HARDWARE])
+def cuda(request):
+    """An NVIDIA GPU, real or simulated."""
+    return make_rig(request)
+
+
+@pytest.fixture
+def two_gpus(cuda):
+    return cuda
+
+
+@pytest.fixture(scope="session")
+def libcudnn():
+    """The real library, which needs no GPU for its descriptors."""
+    from cudnn_act.backends.cudnn.library import library
+
+    try:
+        return library()
+    except ca.BackendUnavailableError as error:
+        return missing(str(error))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _names_in_docstrings(doctest_namespace):
+    doctest_namespace.update(ca=ca, np=np)

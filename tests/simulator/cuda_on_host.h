@@ -1,0 +1,132 @@
+// As much of CUDA C++ as the generated kernels use, for a host compiler.
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
+static const char* complaint;
+
+template <class To, class From> static To pun(From x) {
+  To y;
+  __builtin_memcpy(&y, &x, sizeof y);
+  return y;
+}
+static unsigned __float_as_uint(float x) { return pun<unsigned>(x); }
+static float __uint_as_float(unsigned x) { return pun<float>(x); }
+static long long __double_as_longlong(double x) { return pun<long long>(x); }
+static double __longlong_as_double(long long x) { return pun<double>(x); }
+static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return (unsigned __int128)a * b >> 64;
+}
+
+#define MATHS(name)                                                        \
+  template <class... T> static float name(float x, T... more) {            \
+    return __builtin_##name##f(x, more...);                                \
+  }                                                                        \
+  template <class... T> static double name(double x, T... more) {          \
+    return __builtin_##name(x, more...);                                   \
+  }
+MATHS(fma) MATHS(fabs) MATHS(sqrt) MATHS(floor) MATHS(ceil) MATHS(rint) MATHS(pow)
+MATHS(sin) MATHS(cos) MATHS(tan) MATHS(asin) MATHS(acos) MATHS(atan)
+MATHS(sinh) MATHS(cosh) MATHS(asinh) MATHS(acosh) MATHS(atanh)
+
+// A GPU faults on a vector access that is not aligned to its size. These check each copy.
+static void check(const void* at, unsigned long size) {
+  asm("" : "+r"(at));  // or the compiler would take the type's alignment on trust
+  if ((unsigned long)at % size) complaint = "misaligned vector access";
+}
+__attribute__((noinline)) static void copy(void* to, const void* from, unsigned long size) {
+  check(to, size), check(from, size);
+  __builtin_memcpy(to, from, size);
+}
+#define VECTOR(name, bytes, ...)                                               \
+  struct alignas(bytes) name {                                                 \
+    unsigned __VA_ARGS__;                                                      \
+    template <class... T> name(unsigned x, T... rest) {                        \
+      const unsigned words[] = {x, rest...};                                   \
+      __builtin_memcpy(this, words, bytes);                                    \
+    }                                                                          \
+    name(const name& from) { copy(this, &from, bytes); }                       \
+    void operator=(const name& from) { copy(this, &from, bytes); }             \
+  };
+VECTOR(uint2, 8, x, y)
+VECTOR(uint4, 16, x, y, z, w)
+#define make_uint2 uint2
+#define make_uint4 uint4
+template <class T> static T __ldcs(const T* at) { return *at; }
+template <class T> static void __stcs(T* at, const T& value) { *at = value; }
+
+namespace ptx {
+static float flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? 0 * x : x; }
+static void rcp_approx_ftz_f32(float& r, float d) { r = flush(1 / flush(d)); }
+// On a GPU, -0 is less than +0 for these two.
+static bool less(float a, float b) { return a < b || (a == b && pun<int>(a) < pun<int>(b)); }
+static void max_NaN_f32(float& r, float a, float b) { r = a != a || b != b ? a + b : less(a, b) ? b : a; }
+static void min_NaN_f32(float& r, float a, float b) { r = a != a || b != b ? a + b : less(a, b) ? a : b; }
+
+// Conversions by arithmetic, so that they share no bit trick with the code under test.
+static void cvt_f32_f16(float& r, unsigned short h) {
+  const int exponent = h >> 10 & 31, fraction = h & 1023;
+  r = exponent == 31 ? (fraction ? __builtin_nanf("") : __builtin_inff())
+                     : __builtin_ldexpf(exponent ? fraction + 1024 : fraction, exponent + !exponent - 25);
+  if (h >> 15) r = -r;
+}
+static unsigned encode(float x, int mantissa, int bias) {
+  if (x != x) return 0x7fff;
+  const unsigned infinity = (2 * bias + 1) << mantissa, sign = pun<unsigned>(x) >> 31 << 15;
+  if (x == 0) return sign;
+  if (x - x != 0) return sign | infinity;
+  const int own = __builtin_ilogbf(x), exponent = own < 1 - bias ? 1 - bias : own;
+  const unsigned steps = __builtin_rint(__builtin_ldexp(__builtin_fabsf(x), mantissa - exponent));
+  const unsigned size = ((exponent + bias - 1) << mantissa) + steps;
+  return sign | (size < infinity ? size : infinity);
+}
+static void cvt_rn_f16_f32(unsigned short& r, float x) { r = encode(x, 10, 15); }
+static void cvt_rn_f16x2_f32(unsigned& r, float a, float b) { r = encode(a, 10, 15) << 16 | encode(b, 10, 15); }
+static void cvt_rn_bf16x2_f32(unsigned& r, float a, float b) { r = encode(a, 7, 127) << 16 | encode(b, 7, 127); }
+}  // namespace ptx
+
+// Threads run one after another. Where there are barriers, each is a coroutine that yields at them.
+static ucontext_t scheduler, threads[1024];
+static char stacks[1024][1 << 16];
+static void (*body)();
+static unsigned waiting;
+
+static void __syncthreads() { ++waiting, swapcontext(&threads[threadIdx.x], &scheduler); }
+
+static void run_block(unsigned size, bool barriers) {
+  for (threadIdx.x = 0; threadIdx.x < size; ++threadIdx.x) {
+    if (!barriers) {
+      body();
+      continue;
+    }
+    ucontext_t& thread = threads[threadIdx.x];
+    getcontext(&thread);
+    thread.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
+    thread.uc_link = &scheduler;
+    makecontext(&thread, body, 0);
+  }
+  while (barriers) {
+    waiting = 0;
+    for (threadIdx.x = 0; threadIdx.x < size; ++threadIdx.x) swapcontext(&scheduler, &threads[threadIdx.x]);
+    if (waiting && waiting != size) complaint = "a barrier that some threads never reach";
+    barriers = waiting == size;
+  }
+}
+
+#define SIMULATE(name)                                                                      \
+  extern "C" const char* simulate_##name(const void* bytes, int columns, int rows, int size) { \
+    static Arguments<Geometry> arguments;                                                   \
+    __builtin_memcpy(&arguments, bytes, sizeof arguments);                                  \
+    body = [] { name(arguments); };                                                         \
+    complaint = size == BLOCK ? nullptr : "wrong block size";                               \
+    gridDim = {unsigned(columns), unsigned(rows)};                                          \
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)                              \
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block(size, SUMS > 0); \
+    return complaint;                                                                       \
+  }

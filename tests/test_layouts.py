@@ -1,0 +1,170 @@
+"""Any shape, strides, offset and aliasing acts as a dense copy does, and writes nothing else."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cudnn_act as ca
+from tests import oracle
+from tests.support import assert_same_bits, block, normal
+
+GUARD = 0x5A
+
+
+class Placed:
+    """`data` inside a guarded device buffer, with its axes permuted, stepped and padded."""
+
+    def __init__(self, rig, data, order=None, steps=None, pad=0, shift=0):
+        rank, size = data.ndim, data.dtype.itemsize
+        order, steps = order or range(rank), steps or [1] * rank
+        strides, reach = [0] * rank, size
+        for axis in reversed(order):
+            strides[axis] = reach * steps[axis]
+            reach = reach * abs(steps[axis]) * max(data.shape[axis], 1) + pad * size
+        below = sum((1 - n) * s for n, s in zip(data.shape, strides, strict=True) if s < 0 < n)
+        self.window = (data.dtype, data.shape, tuple(strides), 64 + shift * size + below)
+        self.image = np.full(reach + shift * size + 128, GUARD, np.uint8)
+        self._host(self.image)[...] = data
+        self.rig, self.buffer = rig, rig.buffer(self.image)
+        self.array = rig.window(self.buffer, *self.window)
+
+    def _host(self, image):
+        dtype, shape, strides, offset = self.window
+        return np.ndarray(shape, dtype, image, offset, strides)
+
+    def assert_holds(self, expected):
+        found = self.rig.get(self.buffer)
+        assert_same_bits(self._host(found), expected)
+        self._host(self.image)[...] = self._host(found)
+        assert (found == self.image).all(), "bytes outside the array were written"
+
+
+@st.composite
+def placements(draw, rank):
+    plain = draw(st.booleans())
+    return {
+        "order": None if plain else draw(st.permutations(range(rank))),
+        "steps": None if plain else [draw(st.sampled_from([1, 1, 1, -1, 2])) for _ in range(rank)],
+        "pad": draw(st.sampled_from([0, 0, 1, 4, 8])),
+        "shift": draw(st.sampled_from([0, 0, 1, 2, 4])),
+    }
+
+
+SIZES = st.sampled_from([1, 2, 3, 4, 7, 8, 16, 33, 49, 64, 300])
+SHAPES = st.lists(SIZES, max_size=5).map(tuple).filter(lambda shape: math.prod(shape) < 60_000)
+
+
+@ca.fuse
+def difference(a, b):
+    return a - 2 * b
+
+
+@given(data=st.data(), shape=SHAPES)
+@settings(max_examples=120)
+def test_random_layouts_and_broadcasts(rig, data, shape):
+    # Each new kind of layout is a new kernel on a GPU, so only the host draws the dtype.
+    dtype = data.draw(st.sampled_from(oracle.FLOATS)) if rig.backend == "cpu" else np.float16
+    narrower = tuple(data.draw(st.sampled_from([n, n, 1])) for n in shape)
+    a, b = normal(shape, dtype), normal(narrower[data.draw(st.integers(0, len(shape))) :], dtype, 1)
+    wide = np.float64 if dtype == np.float64 else np.float32
+    expected = np.asarray(a.astype(wide) - 2 * b.astype(wide)).astype(dtype)
+    first, second = (Placed(rig, x, **data.draw(placements(x.ndim))) for x in (a, b))
+    in_place = data.draw(st.booleans())
+    out = first if in_place else Placed(rig, np.zeros_like(a), **data.draw(placements(a.ndim)))
+    assert difference(first.array, second.array, out=out.array) is out.array
+    out.assert_holds(expected)
+    second.assert_holds(b)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_every_head_and_tail(rig, dtype):
+    for count in [*range(20), 31, 32, 33, 127, 129, 2047, 2049]:
+        x = normal(count, dtype)
+        expected = np.where(x > 1, x, 0)
+        for shift, other in ((0, 0), (1, 1), (3, 3), (7, 7), (1, 0), (0, 2)):
+            out = Placed(rig, np.ones_like(x), shift=other)
+            ca.thresholded_relu(Placed(rig, x, shift=shift).array, out=out.array)
+            out.assert_holds(expected)
+
+
+@pytest.mark.parametrize("count", [(1 << 20) + 8192 + 13, (1 << 23) + 5])
+def test_arrays_large_enough_for_unrolled_tiles_threads_and_streaming_stores(rig, count):
+    x = normal(count)
+    out = Placed(rig, np.ones_like(x), shift=4 * (count > 1 << 23) or 1)
+    ca.thresholded_relu(Placed(rig, x, shift=1).array, out=out.array)
+    out.assert_holds(np.where(x > 1, x, 0))
+
+
+@pytest.mark.parametrize("channels_last", [False, True], ids=["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 5, 7, 7), (3, 3, 9, 11), (2, 16, 8, 8), (2, 12, 14, 14), (5, 3, 1, 3), (9, 64, 64, 60)],
+    ids=str,
+)
+def test_channel_arrays(rig, shape, channels_last):
+    x, skip = normal(shape, np.float16), normal(shape, np.float16, 1)
+    w, b = normal(shape[1], seed=2), normal(shape[1], np.float16, 3)
+    order = (0, 2, 3, 1) if channels_last else None
+    spread = [np.broadcast_to(v[:, None, None], shape).copy() for v in (w, b)]
+    for shift in (0, 3):
+        out, *arrays = (Placed(rig, v, order, shift=shift) for v in (np.ones_like(x), x, skip))
+        block(arrays[0].array, rig.put(w), rig.put(b), arrays[1].array, out=out.array)
+        out.assert_holds(block(x, *spread, skip))
+
+
+@pytest.mark.parametrize("width", [8, 3420, 3421, 11008])
+def test_halves_of_a_projection(rig, width):
+    h = normal((5, 2 * width), np.float16)
+    whole = rig.put(h)
+    expected = ca.swiglu(h[:, :width].copy(), h[:, width:].copy())
+    assert_same_bits(rig.get(ca.swiglu(whole[:, :width], whole[:, width:])), expected)
+    ca.swiglu(whole[:, :width], whole[:, width:], out=whole[:, width:])
+    assert_same_bits(rig.get(whole), np.hstack([h[:, :width], expected]))
+
+
+def test_a_slice_and_a_zero_stride_view_act_as_their_copies(rig):
+    for view in np.arange(10.0).reshape(2, 5)[:, :4] - 4, np.broadcast_to(normal(3, "f8"), (4, 3)):
+        assert_same_bits(rig.run(ca.celu, view), ca.celu(view.copy()))
+    sliced = (np.arange(10.0).reshape(2, 5) - 4)[:, :4]
+    assert_same_bits(rig.run(ca.celu, sliced), ca.celu(sliced.copy()))
+
+
+def test_many_axes_that_do_not_merge(rig):
+    x = normal((3,) * 9)[(slice(0, 2),) * 9]
+    assert_same_bits(rig.run(ca.relu, x), np.maximum(x, 0))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1, 1)], ids=str)
+def test_empty_and_single_element_arrays(rig, shape):
+    x = normal(shape)
+    assert_same_bits(rig.run(ca.thresholded_relu, x, -9.0), x)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 1), (1, 2, 0)], ids=str)
+def test_the_result_has_the_memory_order_of_the_first_array(rig, order):
+    x, other = normal((4, 6, 10)).transpose(order), normal((4, 6, 10)).transpose(order).copy()
+    assert difference(rig.put(x), rig.put(other)).strides == x.strides
+    gapped = normal((4, 6, 20))[..., :10].transpose(order)
+    assert ca.selu(rig.put(gapped)).strides == x.strides
+
+
+@given(data=st.data(), shape=SHAPES)
+@settings(max_examples=50)
+def test_gradients_are_summed_over_any_axes(rig, data, shape):
+    narrower = tuple(data.draw(st.sampled_from([n, 1])) for n in shape)
+    # Small integers, so that every order of summation gives the same.
+    a, b, dy = (np.round(normal(s, seed=n)) for n, s in enumerate((shape, narrower, shape)))
+    placement = data.draw(placements(len(shape)))
+    if rig.backend != "cpu":
+        placement["steps"] = None
+    da, db = (Placed(rig, np.ones_like(x), **placement) for x in (a, b))
+    arrays = [Placed(rig, np.asarray(x), **placement).array for x in (dy, a, b)]
+    ca.fma.backward(*arrays, 1.0, wrt=("a", "b"), out=(da.array, db.array))
+    axes = tuple(n for n, size in enumerate(narrower) if size == 1)
+    da.assert_holds(np.asarray(dy * b))
+    total = np.asarray((dy * a).sum(axes, keepdims=True))
+    np.testing.assert_array_equal(rig.get(db.array), total)
+    db.assert_holds(rig.get(db.array))
