@@ -38,6 +38,7 @@ class Plan(Unique):
                 launch.bind(pointers, values, queue)
                 for launch, values in zip(launches, scalars, strict=True)
             ]
+        self._memory = [view.spec.library.memory(view.array) for view in self._views]
         self._recipe = recipe  # owns the compiled code
         self._borrow = recipe.device.borrow
         self._stream = stream

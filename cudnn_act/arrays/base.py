@@ -57,6 +57,10 @@ class Library:
     def written(self, array: Any) -> None:
         """Note that the caller's ``out`` array has been written to."""
 
+    def memory(self, array: Any) -> object:
+        """What keeps the memory that ``array`` has now alive, for as long as a plan needs it."""
+        return array
+
     def locate(self, array: Any) -> object:
         """Something hashable that is equal for arrays to which ``upload`` gives the same."""
         return self.view(array, False).spec.device
