@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import cudnn_act as ca
+from cudnn_act.calls import dispatch
 from tests import rigs
 
 settings.register_profile(
@@ -24,6 +25,7 @@ settings.load_profile("seeded")
 
 SIMULATED = pytest.param("simulated", marks=pytest.mark.simulated)
 HARDWARE = pytest.param("hardware", marks=pytest.mark.gpu)
+OPENCL = pytest.param("opencl", marks=pytest.mark.opencl)
 HARDWARE_MARKERS = ("gpu", "cudnn", "multi_gpu")
 
 
@@ -76,6 +78,11 @@ def pytest_runtest_setup(item):
         if config.gpus:
             pytest.skip("this process has a real GPU; run with --simulate")
         missing("the simulated device needs CuPy and g++")
+    if item.get_closest_marker("opencl"):
+        try:
+            dispatch.backend("opencl").check()
+        except ca.BackendUnavailableError as error:
+            missing(str(error))
 
 
 def missing(reason):
@@ -110,18 +117,20 @@ def machine():
 def make_rig(request):
     if request.param == "host":
         return rigs.HostRig()
+    if request.param == "opencl":
+        return rigs.OpenClRig()
     if request.param == "simulated":
         request.getfixturevalue("machine")
     return rigs.CudaRig()
 
 
-@pytest.fixture(params=["host", SIMULATED, HARDWARE])
+@pytest.fixture(params=["host", SIMULATED, HARDWARE, OPENCL])
 def rig(request):
     """Every device."""
     return make_rig(request)
 
 
-@pytest.fixture(params=[SIMULATED, HARDWARE])
+@pytest.fixture(params=[SIMULATED, HARDWARE, OPENCL])
 def accelerator(request):
     """Every device but the host."""
     return make_rig(request)

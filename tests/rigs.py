@@ -113,3 +113,39 @@ class CudaRig(Rig):
             (array.data + low).copy_to_host_async(data.ctypes.data, data.size, stream)
             stream.synchronize()
         return np.ndarray(array.shape, array.dtype, data, -low, array.strides)
+
+
+@functools.cache
+def opencl_queue():
+    """One for the whole process, so that tests share their kernels. PYOPENCL_CTX picks a device."""
+    import pyopencl
+
+    return pyopencl.CommandQueue(pyopencl.create_some_context(interactive=False))
+
+
+class OpenClRig(Rig):
+    backend = "opencl"
+
+    def __init__(self, queue=None):
+        import pyopencl.array
+
+        self.cl, self.queue = pyopencl, queue or opencl_queue()
+
+    def buffer(self, data):
+        return self.cl.array.to_device(self.queue, data)
+
+    def window(self, buffer, dtype, shape, strides, offset):
+        if 0 in shape:
+            return self.cl.array.empty(self.queue, shape, dtype)
+        memory = {"data": buffer.base_data, "offset": offset, "events": buffer.events}
+        return self.cl.array.Array(self.queue, shape, dtype, strides=strides, **memory)
+
+    def get(self, array):
+        assert isinstance(array, self.cl.array.Array)
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
+        low, high = span(array)
+        data, start = np.empty(high - low, np.uint8), array.offset + low
+        queue = array.queue or self.queue
+        self.cl.enqueue_copy(queue, data, array.base_data, src_offset=start, wait_for=array.events)
+        return np.ndarray(array.shape, array.dtype, data, -low, array.strides)

@@ -11,7 +11,7 @@ from cudnn_act.devices.base import Device
 from cudnn_act.errors import BackendUnavailableError
 
 #: In order of preference where a device has several.
-NAMES = ("cudnn", "cuda", "cpu")
+NAMES = ("cudnn", "cuda", "opencl", "cpu")
 
 
 class Choice(NamedTuple):

@@ -1,0 +1,1 @@
+"""The OpenCL backend: generated kernels, built by the device's driver and launched by pyopencl."""

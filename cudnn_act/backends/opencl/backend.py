@@ -1,0 +1,71 @@
+"""The OpenCL backend's side of the backend interface."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cudnn_act.backends.base import Backend, Launch, Task
+from cudnn_act.backends.layout import Layout, ceil_div
+from cudnn_act.backends.opencl import driver, geometry
+from cudnn_act.backends.opencl.source import Module, module_of, print_module
+from cudnn_act.devices.opencl import Context, pyopencl
+from cudnn_act.dtypes import DType
+from cudnn_act.locks import built_once
+
+
+@built_once(512)
+def built(module: Module, context: Context, lanes: int, group: int) -> driver.Kernel:
+    return driver.Kernel(context, print_module(module), lanes, group)
+
+
+class _Launch(Launch):
+    def __init__(self, task: Task, context: Context, tuning: geometry.Tuning) -> None:
+        program, operands = task.program, task.layout.operands
+        size = program.precision.width // 8
+        lanes = tuning.vector_bytes // size
+        self._kernel = built(module_of(task), context, lanes, tuning.group)
+        self._items, table = geometry.configure(task, lanes, tuning.interleave)
+        self._table = context.constant(table)
+        self._operands = [(operand.slot, operand.offset) for operand in operands]
+        uniforms = ceil_div((program.uniforms + 1) * size, 8) * 8
+        self._pack = struct.Struct(f"=Q{len(operands)}q{uniforms}s").pack
+
+    def _arguments(self, pointers: Sequence[Any], scalars: bytes, items: int) -> list[object]:
+        buffers = [pointers[slot].memory for slot, _ in self._operands]
+        offsets = [pointers[slot].offset + offset for slot, offset in self._operands]
+        return [*buffers, self._table, self._pack(items, *offsets, scalars)]
+
+    def __call__(self, pointers: Sequence[int], scalars: Any, queue: Any) -> None:
+        self._kernel.launch(queue, self._items, self._arguments(pointers, scalars, self._items))
+
+    def bind(self, pointers: Sequence[int], scalars: Any, queue: Any) -> Callable[[Any], object]:
+        launch, items = self._kernel.launch, self._items
+        # A driver may put off part of the build until a launch. This one gives no item any work.
+        launch(queue, items, self._arguments(pointers, scalars, 0))
+        arguments = self._arguments(pointers, scalars, items)
+        return lambda queue: launch(queue, items, arguments)
+
+
+class OpenCL(Backend):
+    def check(self) -> str:
+        return f"pyopencl {pyopencl().VERSION_TEXT}, {driver.working_device()}"
+
+    def source(self, task: Task) -> str:
+        return print_module(module_of(task))
+
+    def parts(self, layout: Layout) -> int:
+        return geometry.parts(layout)
+
+    def prepare(self, task: Task, device: Any) -> Launch:
+        dtypes = {task.program.precision.name, *(o.dtype for o in task.layout.operands)}
+        if DType.FLOAT64 in dtypes and not device.has_float64:
+            raise TypeError(
+                f"{device} has no float64 (cl_khr_fp64); convert the arrays and any layer's "
+                "weights with astype('float32') before they go to the device"
+            )
+        return _Launch(task, device, geometry.CPU if device.is_cpu else geometry.GPU)
+
+
+BACKEND = OpenCL()

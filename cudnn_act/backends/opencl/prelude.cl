@@ -1,0 +1,41 @@
+// The types and primitives of a formula. A work-item computes LANES elements as one vector.
+
+#pragma OPENCL FP_CONTRACT OFF  // a * b + c rounds twice, as it does on every other backend
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#ifndef LANES  // the build sets it to suit the device
+#define LANES 4
+#endif
+
+#define PASTE_(a, b) a##b
+#define PASTE(a, b) PASTE_(a, b)
+#define VECTOR(name) PASTE(name, LANES)  // float16, as_uint16, vload16, ...
+
+#if WIDTH == 32
+typedef float scalar;
+typedef VECTOR(float) real;
+typedef VECTOR(uint) bits;
+typedef VECTOR(int) truth;
+#define to_real VECTOR(convert_float)
+#define to_bits VECTOR(as_uint)
+#define from_bits VECTOR(as_float)
+#else
+typedef double scalar;
+typedef VECTOR(double) real;
+typedef VECTOR(ulong) bits;
+typedef VECTOR(long) truth;
+#define to_real VECTOR(convert_double)
+#define to_bits VECTOR(as_ulong)
+#define from_bits VECTOR(as_double)
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+// Clamps that let NaN through, which fmax, max and clamp do not.
+INLINE real at_least(real x, real bound) { return x < bound ? bound : x; }
+INLINE real at_most(real x, real bound) { return x > bound ? bound : x; }
+
+INLINE real reciprocal(real d) { return (real)1 / d; }
+INLINE real quotient(real n, real d) { return n / d; }
