@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Sequence
 
 import cudnn_act
-from cudnn_act.cli import info
+from cudnn_act.cli import fuse, info
 
-_COMMANDS = (info,)
+_COMMANDS = (info, fuse)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,160 @@
+"""Finding activations in a scratch copy of a model, which is annotated and reordered freely."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+import onnx_ir as ir
+from onnxscript.rewriter import pattern
+
+from cudnn_act.onnx import constants
+from cudnn_act.onnx.patterns import RULES, Attributes, Rule
+from cudnn_act.onnx.protos import one_line
+
+#: The op types met on the way up from a node, always through the first operand.
+_Spine = tuple[str, ...]
+
+#: So many op types tell most patterns apart, and spare nearly all nodes the slow matcher.
+_SPINE_LENGTH = 4
+
+
+class Match(NamedTuple):
+    """``nodes``, of which the first gives the result, mean ``op_type(x)`` from ``opset`` on."""
+
+    op_type: str
+    attributes: Attributes
+    x: ir.Value
+    nodes: Sequence[ir.Node]
+    opset: int
+
+
+def analyse(light: onnx.ModelProto) -> ir.Model:
+    """The model with its types inferred, its constants noted and its operands in order."""
+    # Without types, less is fused; that is no reason to refuse the model.
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        light = onnx.shape_inference.infer_shapes(light)
+    try:
+        model = ir.serde.deserialize_model(light)
+        _type_function_inputs(model)
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            _normalise(graph, {})
+    except (ir.serde.SerdeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ValueError(f"the model is malformed: {one_line(cause)}") from error
+    return model
+
+
+def _type_function_inputs(model: ir.Model) -> None:
+    """A function's input has an element type if all calls agree on one."""
+    calls = collections.defaultdict(list)
+    for body in (model.graph, *model.functions.values()) if model.functions else ():
+        for node in ir.traversal.RecursiveGraphIterator(body):
+            calls[node.op_identifier()].append(node.inputs)
+    progress = True
+    while progress:  # one function may call another
+        progress = False
+        for identifier, function in model.functions.items():
+            for formal, *actual in zip(function.inputs, *calls[identifier], strict=False):
+                dtypes = {value and value.dtype for value in actual}
+                if formal.dtype is None and len(dtypes) == 1 and (dtype := dtypes.pop()):
+                    formal.dtype, progress = dtype, True
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type is ir.AttributeType.GRAPH and not attribute.is_ref():
+            yield attribute.as_graph()
+        elif attribute.type is ir.AttributeType.GRAPHS and not attribute.is_ref():
+            yield from attribute.as_graphs()
+
+
+def _normalise(graph: ir.Graph, depths: dict[ir.Value | None, int]) -> None:
+    def depth(value: ir.Value | None) -> int:
+        return depths.get(value, 0) if constants.of(value) is None else -1
+
+    constants.note_initializers(graph)
+    for node in graph:
+        constants.note_output(node)
+        operands = node.inputs
+        reach = [depth(operand) for operand in operands]
+        if node.op_type in ("Add", "Mul") and len(reach) == 2 and reach[0] < reach[1]:
+            node.replace_input_with(0, operands[1])
+            node.replace_input_with(1, operands[0])
+        depths.update(dict.fromkeys(node.outputs, max([0, *reach]) + 1))
+        for subgraph in subgraphs(node):
+            _normalise(subgraph, depths)
+
+
+class _SpineOfPattern:
+    """Stands in for onnxscript's ``op``, to read a pattern's spine off its own definition."""
+
+    def __getattr__(self, op_type: str) -> Callable[..., _Spine]:
+        return lambda first, *rest: (op_type, *first)
+
+
+@functools.cache
+def _rules_by_spine() -> dict[_Spine, list[tuple[Rule, pattern.Pattern]]]:
+    index = collections.defaultdict(list)
+    for rule in RULES:
+        spine = rule.form(_SpineOfPattern(), ())[:_SPINE_LENGTH]
+        index[spine].append((rule, pattern.Pattern(rule.form)))
+    return dict(index)
+
+
+def _candidates(root: ir.Node) -> Iterator[tuple[Rule, pattern.Pattern]]:
+    node: ir.Node | None = root
+    spine: _Spine = ()
+    while node is not None and node.inputs and len(spine) < _SPINE_LENGTH:
+        spine += (node.op_type,)
+        yield from _rules_by_spine().get(spine, ())
+        node = node.inputs[0].producer() if node.inputs[0] else None
+
+
+def matches(model: ir.Model, graph: ir.Graph, opset: int) -> Iterator[Match]:
+    """The activations in one graph whose intermediate values nothing else reads."""
+    for root in graph:
+        for rule, matcher in _candidates(root):
+            found = matcher.match(model, graph, root)
+            if not found or any(node.graph is not graph for node in found.nodes):
+                continue
+            x, attributes = found.bindings["x"], rule.attributes(found)
+            if x is None or attributes is None or _may_raise_rank(x, found.nodes):
+                continue
+            dtypes = _possible_types(x, found.nodes, opset)
+            if needed := _first_opset(rule.op_type, dtypes, opset):
+                yield Match(rule.op_type, attributes, x, found.nodes, needed)
+                break
+
+
+def _may_raise_rank(x: ir.Value, nodes: Sequence[ir.Node]) -> bool:
+    rank = 0 if x.shape is None else x.shape.rank()
+    operands = (constants.of(value) for node in nodes for value in node.inputs)
+    return any(constant is not None and constant.ndim > rank for constant in operands)
+
+
+def _possible_types(x: ir.Value, nodes: Sequence[ir.Node], opset: int) -> frozenset[str]:
+    """The element type of ``x``, or where nothing tells it, all that these nodes accept."""
+    alike: list[Any] = [x, *(v for node in nodes if node.op_type != "Pow" for v in node.inputs)]
+    for value in alike:
+        if value.dtype is not None:
+            return frozenset([f"tensor({value.dtype.name.lower()})"])
+    return frozenset.intersection(*(_accepted_types(node.op_type, opset) for node in nodes))
+
+
+@functools.cache
+def _accepted_types(op_type: str, opset: int) -> frozenset[str]:
+    if not onnx.defs.has(op_type, opset):
+        return frozenset()
+    return frozenset(onnx.defs.get_schema(op_type, opset).inputs[0].types)
+
+
+def _first_opset(op_type: str, dtypes: frozenset[str], start: int) -> int | None:
+    later = range(start, onnx.defs.onnx_opset_version() + 1)
+    return next((n for n in later if dtypes and dtypes <= _accepted_types(op_type, n)), None)

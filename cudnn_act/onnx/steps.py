@@ -1,0 +1,126 @@
+"""A graph as a list of steps, and the kernel that computes a run of them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import cudnn_act as ca
+from cudnn_act.onnx.operators import Formula
+
+BOOL, SINGLE, DOUBLE = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value of the graph. A constant has ``data``, and a step's result is ``computed``."""
+
+    dtype: np.dtype[Any]
+    data: NDArray[Any] | None = None
+    computed: bool = False
+
+
+class Operation(NamedTuple):
+    """A formula with its attributes."""
+
+    formula: Formula
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    def __call__(self, *operands: Any) -> Any:
+        return self.formula(*operands, **dict(self.attributes))
+
+
+class Step(NamedTuple):
+    """``origin`` names the node, for errors."""
+
+    operation: Operation
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+    origin: str
+
+    @property
+    def arithmetic(self) -> np.dtype[Any]:
+        typed = self.inputs if self.output.dtype == BOOL else [self.output]
+        return DOUBLE if any(tensor.dtype == DOUBLE for tensor in typed) else SINGLE
+
+    def flops(self) -> int:
+        """Working this out traces the formula, which refuses invalid attributes."""
+        return _flops(_structure([self], self.inputs), self.arithmetic)
+
+
+class _Structure(NamedTuple):
+    """A kernel's code, without names. Operands are positions among the arguments and results."""
+
+    #: Per argument its dtype's kind, and whether a kernel wrote it.
+    arguments: tuple[tuple[str, bool], ...]
+    #: Per step its operation, its operands, and whether it gives a bool.
+    steps: tuple[tuple[Operation, tuple[int, ...], bool], ...]
+
+
+class Kernel:
+    """Computes the output of the last of ``steps``. A bool is stored as a float, 0 or 1."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        last = steps[-1]
+        self.inputs = tuple(free_inputs(steps))
+        self.output = last.output
+        self.dtype = last.arithmetic if last.output.dtype == BOOL else last.output.dtype
+        self._origin = last.origin
+        self._op = _fused(_structure(steps, self.inputs))
+
+    def __call__(self, like: Any, arguments: Iterable[Any]) -> Any:
+        """``like`` is never read, but gives the result its device and ``self.dtype``."""
+        try:
+            return self._op(like, *arguments)
+        except ValueError as error:
+            raise ValueError(f"cannot compute {self._origin}: {error}") from error
+
+
+def free_inputs(steps: Sequence[Step]) -> list[Tensor]:
+    made = {step.output for step in steps}
+    return list(dict.fromkeys(t for step in steps for t in step.inputs if t not in made))
+
+
+def _structure(steps: Sequence[Step], inputs: Sequence[Tensor]) -> _Structure:
+    tensors = [*inputs, *(step.output for step in steps)]
+    position = {tensor: n for n, tensor in enumerate(tensors)}
+    return _Structure(
+        tuple((tensor.dtype.kind, tensor.computed) for tensor in inputs),
+        tuple(
+            (step.operation, tuple(position[t] for t in step.inputs), step.output.dtype == BOOL)
+            for step in steps
+        ),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _fused(structure: _Structure) -> ca.Op:
+    """The pieces of a long, regular graph are equal, and so are traced only once."""
+
+    def region(like: Any, *arguments: Any) -> Any:
+        values = [
+            value if kind != "b" else (value if computed else ca.where(value, 1.0, 0.0)) != 0
+            for value, (kind, computed) in zip(arguments, structure.arguments, strict=True)
+        ]
+        for operation, operands, is_bool in structure.steps:
+            value = operation(*(values[position] for position in operands))
+            values.append(value != 0 if is_bool else value)
+        return values[-1]
+
+    names = ["like", *(f"input{n}" for n in range(len(structure.arguments)))]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    vars(region)["__signature__"] = inspect.Signature(parameters)
+    return ca.fuse(region)
+
+
+@functools.lru_cache(maxsize=1024)
+def _flops(structure: _Structure, arithmetic: np.dtype[Any]) -> int:
+    dtypes = [BOOL if each == ("b", False) else arithmetic for each in structure.arguments]
+    samples = [np.zeros(1, dtype) for dtype in (arithmetic, *dtypes)]
+    return _fused(structure).explain(*samples).flops
