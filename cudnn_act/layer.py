@@ -11,6 +11,7 @@ import numpy as np
 from cudnn_act import ops
 from cudnn_act.arrays import library_of
 from cudnn_act.arrays.numpy_arrays import LIBRARY as NUMPY
+from cudnn_act.arrays.torch_compiler import untraced
 from cudnn_act.fixed import FixedOp, normalise
 from cudnn_act.op import Op
 
@@ -61,6 +62,7 @@ class Layer(FixedOp):
         self._uploading = threading.Lock()
         self._own({}, dict.clear)
 
+    @untraced
     def forward(
         self, *inputs: Any, out: Any = None, stream: object = None, backend: str | None = None
     ) -> Any:
@@ -69,6 +71,7 @@ class Layer(FixedOp):
 
     __call__ = forward
 
+    @untraced
     def backward(
         self,
         dy: Any,

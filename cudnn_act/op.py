@@ -9,12 +9,14 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cudnn_act.arrays.base import Detour, View
+from cudnn_act.arrays.base import Detour, Shape, View
+from cudnn_act.arrays.torch_compiler import untraced
 from cudnn_act.calls.arguments import gather, view_of
 from cudnn_act.calls.backward import plan_backward
 from cudnn_act.calls.definition import NUMBER, Definition
 from cudnn_act.calls.forward import plan_forward
 from cudnn_act.calls.recipe import Recipe, as_floats
+from cudnn_act.calls.uses import Separated, uses
 from cudnn_act.formula.graph import NeedsConstant
 from cudnn_act.locks import BUILDING, Memo
 from cudnn_act.plan import Explanation, Plan
@@ -36,6 +38,7 @@ class Op:
         self._names = definition.names
         self._recipes: Memo[object, Recipe] = Memo(256)
 
+    @untraced
     def __call__(
         self,
         /,
@@ -47,6 +50,7 @@ class Op:
     ) -> Any:
         return self._forward(self._definition.arguments(args, kwargs), out, stream, backend)
 
+    @untraced
     def backward(
         self,
         dy: Any,
@@ -70,6 +74,7 @@ class Op:
         values = self._definition.arguments(args, kwargs)
         return self._backward(dy, values, wrt, out, stream, backend)
 
+    @untraced
     def bind(
         self,
         /,
@@ -83,6 +88,7 @@ class Op:
         values = self._definition.arguments(args, kwargs)
         return Plan(*self._without_running("bind", values, out, backend), out, stream)
 
+    @untraced
     def explain(
         self,
         /,
@@ -109,6 +115,13 @@ class Op:
         recipe.validate(as_floats(numbers))
         return recipe
 
+    def _uses(self, values: Sequence[Any]) -> list[tuple[int, Shape | None]]:
+        return uses(self._definition, values)
+
+    def _separated(self, placements: int) -> Op:
+        return Op(Separated(self._definition, placements))
+
+    @untraced
     def _forward(
         self,
         values: Sequence[Any],
@@ -148,6 +161,7 @@ class Op:
         except Detour as detour:
             raise ValueError(f"{member} cannot be used with {detour.route.arrays}") from None
 
+    @untraced
     def _backward(
         self,
         dy: Any,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cudnn_act.arrays.base import View
+from cudnn_act.arrays.torch_compiler import untraced
 from cudnn_act.calls.recipe import Recipe
 from cudnn_act.owner import Unique
 
@@ -45,6 +46,7 @@ class Plan(Unique):
         self._written = library.written
         self._out = self._views[slot].array if fresh else out
 
+    @untraced
     def __call__(self, stream: object = None) -> Any:
         """Run on ``stream``, else on the one given to ``bind``, else on the current one."""
         with self._borrow(self._views, self._stream if stream is None else stream) as queue:

@@ -1,0 +1,41 @@
+"""Keeping ``torch.compile`` out of the package, without importing torch and at no cost per call.
+
+Its tracer enters every Python frame that a compiled function reaches, and can follow neither our
+caches nor our raw pointers. ``torch.compiler.disable`` would stop it, but needs torch at import.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import TypeVar
+
+F = TypeVar("F", bound=Callable[..., object])
+
+_ENTRIES: list[types.CodeType] = []
+
+
+def untraced(function: F) -> F:
+    """Have ``torch.compile`` break its graph at ``function``, and run it as plain Python."""
+    _ENTRIES.append(function.__code__)
+    vars(function).update(
+        _torchdynamo_disable=_Mark(),
+        _torchdynamo_disable_msg="only the modules of cudnn_act.torch can be part of a graph",
+    )
+    return function
+
+
+class _Mark:
+    """The tracer tests this attribute before it inlines a function, and breaks its graph if true.
+
+    It would then go on to compile that function on its own. The test is the first moment at which
+    torch is sure to be loaded, so that is when it is told not to.
+    """
+
+    def __bool__(self) -> bool:
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        for code in _ENTRIES:
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+        return True
