@@ -10,7 +10,15 @@ import torch
 from cudnn_act.arrays.base import Route
 
 
-class _Forward(torch.autograd.Function):
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(
+            "cudnn_act ops have no forward-mode derivative; use backward, or torch's own ops"
+        )
+
+
+class _Forward(_Node):
     """An op's node. It saves the inputs and nothing else: the gradient kernel recomputes."""
 
     @staticmethod
@@ -38,7 +46,7 @@ class _Forward(torch.autograd.Function):
         return None, None, *(next(found) if need else None for need in needed)
 
 
-class _Backward(torch.autograd.Function):
+class _Backward(_Node):
     """A gradient's node. Without it a second derivative would silently be zero."""
 
     @staticmethod
@@ -64,6 +72,10 @@ class _Autograd(Route):
     def _checked(self, options: dict[str, Any]) -> dict[str, Any]:
         if options["out"] is not None:
             raise ValueError(f"out= cannot be used with {self.arrays}")
+        if torch._C._are_functorch_transforms_active():
+            raise TypeError(
+                "cudnn_act ops cannot run under torch.func transforms; use torch.autograd.grad"
+            )
         return options
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils.dlpack import from_dlpack
 
 from cudnn_act import dtypes
 from cudnn_act.arrays import cupy_arrays
@@ -17,6 +18,8 @@ from cudnn_act.devices.gpu import Gpu, GpuQueue, gpu
 _TO_TORCH = {dtype: getattr(torch, dtype.value) for dtype in dtypes.DType}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
+_RECORDING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
 class Torch(Library):
@@ -25,6 +28,11 @@ class Torch(Library):
         if dtype is None or array.layout is not torch.strided or array.is_nested:
             raise _unsupported(array)
         device = HOST if array.is_cpu else _accelerator(array)
+        if recording():
+            raise TypeError(
+                "torch is tracing, and would record this call as an uninitialised tensor; "
+                "use the modules of cudnn_act.torch, or call the op outside the trace"
+            )
         if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(array):
             raise Detour(AUTOGRAD)
         if array.is_neg():
@@ -36,13 +44,13 @@ class Torch(Library):
         size = dtype.size
         strides = tuple([step * size for step in array.stride()])
         spec = make(Spec, (self, device, dtype, tuple(array.shape), strides))
-        return make(View, (_pointer(array), spec, array))
+        return make(View, (_pointer(array, size), spec, array))
 
     def empty(self, spec: Spec, queue: Any) -> View:
         size, dtype = spec.dtype.size, _TO_TORCH[spec.dtype]
         strides = [step // size for step in spec.strides]
         if not isinstance(device := spec.device, Gpu):
-            array = torch.empty_strided(spec.shape, strides, dtype=dtype, device="cpu")
+            array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=_CPU)
         elif queue.ptr == self.current_stream(device):
             array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=device.index)
         else:
@@ -54,16 +62,22 @@ class Torch(Library):
         # Autograd notices that a saved tensor has changed by this counter alone.
         torch.autograd.graph.increment_version(array)
 
+    def memory(self, array: Any) -> object:
+        return array.untyped_storage()  # `module.to(...)` gives a parameter another one
+
     def locate(self, array: Any) -> object:
         return array.device
 
     def upload(self, data: Any, beside: Any) -> Any:
         dtype = _TO_TORCH[dtypes.from_numpy(data.dtype)]
+        raw = data.view(f"i{data.itemsize}")  # torch takes no bfloat16 from NumPy
         with torch.inference_mode(False):  # or autograd could never save it
-            raw = data.view(f"i{data.itemsize}")
-            if beside.is_cuda:
-                raw = cupy_arrays.upload(raw, gpu(beside.get_device()))
-            return torch.from_dlpack(raw).view(dtype)  # type: ignore[attr-defined,unused-ignore]
+            if not beside.is_cuda:
+                return torch.from_numpy(raw).view(dtype)
+            device = gpu(beside.get_device())
+            queue = device.borrow((), self.current_stream(device))
+            with queue, queue.as_current():
+                return from_dlpack(cupy_arrays.upload(raw, device)).view(dtype)
 
     def download(self, array: Any) -> Any:
         dtype = self.view(array.detach(), False).spec.dtype
@@ -71,11 +85,19 @@ class Torch(Library):
         return raw.numpy().view(dtype.numpy)
 
     def current_stream(self, device: Gpu) -> int:
-        return torch.cuda.current_stream(device.index).cuda_stream
+        # What torch's own generated code calls. The public way builds a Stream object each time.
+        return torch._C._cuda_getCurrentRawStream(device.index)
 
     def protect(self, array: Any, queue: GpuQueue) -> bool:
         array.record_stream(_as_torch(queue))
         return True
+
+
+def recording() -> bool:
+    """Whether a tracer is at work that sees torch's operators only, and not our writes."""
+    if torch._C._len_torch_dispatch_stack():
+        return any(torch._C._get_dispatch_mode(key) is not None for key in _RECORDING_MODES)
+    return torch._C._is_tracing()
 
 
 def _as_torch(queue: GpuQueue) -> Any:
@@ -97,7 +119,7 @@ def _accelerator(array: Any) -> Device:
     return gpu(array.get_device())
 
 
-def _pointer(array: Any) -> int:
+def _pointer(array: Any, itemsize: int) -> int:
     """Wrappers (fake, distributed, batched) and freed storages have no memory to point at."""
     try:
         wrapper = type(array) not in _ORDINARY and torch._C._dispatch_keys(array).has(
@@ -106,10 +128,10 @@ def _pointer(array: Any) -> int:
         pointer: int = 0 if wrapper else array.data_ptr()
     except RuntimeError:
         pointer = 0
-    if not pointer and array.numel():
+    if pointer <= array.storage_offset() * itemsize and array.numel():
         raise TypeError(
-            f"this {type(array).__name__} has no memory of its own, as under torch.vmap or "
-            "tracing; pass a plain tensor, or use the modules of cudnn_act.torch"
+            f"this {type(array).__name__} has no memory of its own, as under torch.vmap, in a "
+            "wrapper subclass or after its storage was freed; pass a plain tensor"
         )
     return pointer
 

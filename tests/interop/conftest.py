@@ -1,0 +1,64 @@
+"""The frameworks, as fixtures, so that a missing one skips its tests and no others."""
+
+import os
+
+import pytest
+
+# JAX would otherwise take most of a GPU's memory, and leave little for CuPy and torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session")
+def torch(need):
+    return need("torch")
+
+
+@pytest.fixture(scope="session")
+def twins(torch, need):
+    return need("cudnn_act.torch")
+
+
+@pytest.fixture(scope="session")
+def torch_gpu(torch):
+    if not torch.cuda.is_available():
+        pytest.skip(f"torch {torch.__version__} has no usable CUDA build")
+    torch.cuda.init()
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, torch):
+    """Each of torch's devices."""
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("torch_gpu")
+
+
+@pytest.fixture
+def randn(torch, device):
+    """Seeded tensors on `device`, with a different draw at each call."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape, dtype=torch.float32, grad=False):
+        values = 2 * torch.randn(shape, generator=generator, dtype=torch.float64)
+        return values.to(device, dtype).requires_grad_(grad)
+
+    return draw
+
+
+@pytest.fixture
+def compiled(torch):
+    """`torch.compile` without the code generator, which takes seconds for each graph."""
+    torch.compiler.reset()
+    return lambda function, **options: torch.compile(function, backend="aot_eager", **options)
+
+
+@pytest.fixture(scope="session")
+def jax(need):
+    return need("jax")
+
+
+@pytest.fixture(scope="session")
+def jax_gpu(jax):
+    try:
+        return jax.devices("cuda")[0]
+    except RuntimeError as error:
+        return pytest.skip(f"JAX has no usable CUDA build: {error}")
