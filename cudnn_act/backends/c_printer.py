@@ -8,6 +8,7 @@ Every name in it is made up here, so nothing that a user wrote reaches a compile
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -24,10 +25,11 @@ _OPERATORS = {
 }
 
 
-def print_statements(program: Program) -> str:
+def print_statements(program: Program, renamed: Mapping[str, str] | None = None) -> str:
     """Statements that compute ``out[]`` from ``in[]`` and ``uniform[]``, all arrays of ``real``.
 
-    A condition comes in as 0 or not 0.
+    A condition comes in as 0 or not 0. ``renamed`` gives a prelude's own functions for primitives
+    whose built-in ones will not do.
     """
     names: list[str] = []
     lines: list[str] = []
@@ -41,7 +43,7 @@ def print_statements(program: Program) -> str:
             expression = source if kind is Kind.REAL else f"to_bits({source})"
             expression += " != (bits)0" if kind is Kind.TRUTH else ""
         else:
-            call = f"{op}({', '.join('{}' for _ in args)})"
+            call = f"{(renamed or {}).get(op, op)}({', '.join('{}' for _ in args)})"
             expression = _OPERATORS.get(op, call).format(*(names[arg] for arg in args))
         names.append(f"v{len(lines)}")
         lines.append(f"const {kind.value} {names[-1]} = {expression};")

@@ -4,25 +4,33 @@
 // strides allow, so a dense operand has one axis whatever the others look like.
 typedef struct {
   ulong size;
-  ulong magic;  // ceil(2^(63 + shift) / size)
+  ulong magic;  // ceil(2^(63 + shift) / size), which turns a division into a multiplication
   ulong shift;  // ceil(log2(size))
   long stride;  // in bytes
 } Axis;
 
-INLINE ulong divide(ulong index, constant Axis* axis) {
-  return mul_hi(2 * index, axis->magic) >> axis->shift;
-}
+// An element's byte offset, and how many elements its row holds from there on.
+typedef struct {
+  long offset, length;
+} Run;
 
-// The byte offset of element `index`. Nothing is left of an index past the last axis, so a walk
-// needs no length.
-static long seek(constant Axis* axis, ulong index) {
-  long offset = 0;
-  for (; index; ++axis) {
-    const ulong outer = divide(index, axis);
-    offset += (long)(index - outer * axis->size) * axis->stride;
+// An index runs out at the last axis or before it, so a walk needs no length.
+ASIDE Run seek_far(constant Axis* walk, ulong index) {
+  Run run = {0, 0};
+  for (; index >= walk->size; ++walk) {
+    const ulong outer = mul_hi(2 * index, walk->magic) >> walk->shift;
+    const long coordinate = index - outer * walk->size;
+    if (!run.length) run.length = walk->size - coordinate;
+    run.offset += coordinate * walk->stride;
     index = outer;
   }
-  return offset;
+  run.offset += (long)index * walk->stride;
+  return run;
+}
+
+INLINE Run seek(constant Axis* walk, ulong index) {
+  if (DENSE || index < walk->size) return (Run){(long)index * walk->stride, walk->size - index};
+  return seek_far(walk, index);
 }
 
 // The elements of one vector. Only the last vector of an index space has fewer than LANES.
@@ -36,48 +44,52 @@ INLINE Span span_of(ulong vector, ulong elements) {
   return (Span){index, left < LANES ? (int)left : LANES};
 }
 
-// Evenly spaced elements: a span from its lane `lane` on, as far as the end of the row.
-typedef struct {
-  long offset, stride, length;
-} Run;
+#define PLACE global char* data, constant Axis* walk, Span span
 
-INLINE Run run_at(constant Axis* walk, Span span, int lane, long size) {
-  const ulong index = span.index + lane;
-  if (DENSE) return (Run){index * size, size, span.count - lane};
-  const ulong row = divide(index, walk), column = index - row * walk->size;
-  return (Run){(long)column * walk->stride + seek(walk + 1, row), walk->stride, walk->size - column};
-}
-
-// Runs `statement` for each `lane` of `span`, with `run.offset` at its element.
-#define EACH_LANE(T, statement)                                      \
-  _Pragma("unroll 1") for (int lane = 0; lane < span.count; ++lane) { \
-    if (!run.length) run = run_at(walk, span, lane, sizeof(T));      \
-    statement;                                                       \
-    run.offset += run.stride, --run.length;                          \
+// Runs `statement` for each lane `n` of `span`, with `data + run.offset` at its element.
+#define EACH_LANE(statement)                           \
+  Run run = {0, 0};                                    \
+  ASIDE_LOOP for (int n = 0; n < LANES; ++n) {         \
+    if (n == span.count) break;                        \
+    if (!run.length) run = seek(walk, span.index + n); \
+    statement;                                         \
+    run.offset += walk->stride, --run.length;          \
   }
 
-// A whole vector moves at once where it can. Otherwise its lanes move one by one, so that tails
-// and odd strides need no second copy of the formula.
-#define DEFINE_ACCESS(T)                                                                  \
-  INLINE VECTOR(T) read_##T(global const char* data, constant Axis* walk, Span span) {    \
-    Run run = run_at(walk, span, 0, sizeof(T));                                           \
-    global const T* first = (global const T*)(data + run.offset);                         \
-    if (run.length >= LANES && run.stride == sizeof(T)) return VECTOR(vload)(0, first);   \
-    if (run.length >= LANES && run.stride == 0) return (VECTOR(T))*first;                 \
-    T lanes[LANES] = {0};                                                                 \
-    EACH_LANE(T, lanes[lane] = *(global const T*)(data + run.offset))                     \
-    return VECTOR(vload)(0, lanes);                                                       \
-  }                                                                                       \
-                                                                                          \
-  INLINE void write_##T(global char* data, constant Axis* walk, Span span, VECTOR(T) x) { \
-    Run run = run_at(walk, span, 0, sizeof(T));                                           \
-    if (run.length >= LANES && run.stride == sizeof(T)) {                                 \
-      VECTOR(vstore)(x, 0, (global T*)(data + run.offset));                               \
-      return;                                                                             \
-    }                                                                                     \
-    T lanes[LANES];                                                                       \
-    VECTOR(vstore)(x, 0, lanes);                                                          \
-    EACH_LANE(T, *(global T*)(data + run.offset) = lanes[lane])                           \
+// A vector moves at once if it lies within a row of neighbouring or equal elements. Otherwise its
+// lanes move one by one, so that tails and odd strides need no second copy of the formula. The
+// packed struct is what vloadn and vstoren mean, but PoCL takes those apart into scalars.
+#define DEFINE_ACCESS(T)                                                                    \
+  typedef struct __attribute__((packed, aligned(sizeof(T)))) { VECTOR(T) all; } Loose_##T;  \
+  typedef union { VECTOR(T) all; T lane[LANES]; } Lanes_##T;                                \
+                                                                                            \
+  ASIDE VECTOR(T) gather_##T(PLACE) {                                                       \
+    Lanes_##T x = {(VECTOR(T))0};                                                           \
+    EACH_LANE(x.lane[n] = *(global T*)(data + run.offset))                                  \
+    return x.all;                                                                           \
+  }                                                                                         \
+                                                                                            \
+  ASIDE void scatter_##T(PLACE, VECTOR(T) all) {                                            \
+    const Lanes_##T x = {all};                                                              \
+    EACH_LANE(*(global T*)(data + run.offset) = x.lane[n])                                  \
+  }                                                                                         \
+                                                                                            \
+  INLINE VECTOR(T) read_##T(PLACE) {                                                        \
+    const Run run = seek(walk, span.index);                                                 \
+    global char* first = data + run.offset;                                                 \
+    if (run.length >= LANES) {                                                              \
+      if (DENSE || walk->stride == sizeof(T)) return ((global Loose_##T*)first)->all;       \
+      if (walk->stride == 0) return (VECTOR(T))*(global T*)first;                           \
+    }                                                                                       \
+    return gather_##T(data, walk, span);                                                    \
+  }                                                                                         \
+                                                                                            \
+  INLINE void write_##T(PLACE, VECTOR(T) x) {                                               \
+    const Run run = seek(walk, span.index);                                                 \
+    if (run.length >= LANES && span.count == LANES && (DENSE || walk->stride == sizeof(T))) \
+      ((global Loose_##T*)(data + run.offset))->all = x;                                    \
+    else                                                                                    \
+      scatter_##T(data, walk, span, x);                                                     \
   }
 
 DEFINE_ACCESS(uchar)

@@ -16,20 +16,19 @@ from cudnn_act.locks import built_once
 
 
 @built_once(512)
-def built(module: Module, context: Context, lanes: int, group: int) -> driver.Kernel:
-    return driver.Kernel(context, print_module(module), lanes, group)
+def built(module: Module, context: Context, tuning: geometry.Tuning) -> driver.Kernel:
+    options = f"-DLANES={tuning.lanes(module.program.precision)}", f"-DON_CPU={tuning.on_cpu:d}"
+    return driver.Kernel(context, print_module(module), options, tuning.group)
 
 
 class _Launch(Launch):
     def __init__(self, task: Task, context: Context, tuning: geometry.Tuning) -> None:
         program, operands = task.program, task.layout.operands
-        size = program.precision.width // 8
-        lanes = tuning.vector_bytes // size
-        self._kernel = built(module_of(task), context, lanes, tuning.group)
-        self._items, table = geometry.configure(task, lanes, tuning.interleave)
+        self._kernel = built(module_of(task), context, tuning)
+        self._items, table = geometry.configure(task, tuning)
         self._table = context.constant(table)
         self._operands = [(operand.slot, operand.offset) for operand in operands]
-        uniforms = ceil_div((program.uniforms + 1) * size, 8) * 8
+        uniforms = ceil_div((program.uniforms + 1) * program.precision.width, 64) * 8
         self._pack = struct.Struct(f"=Q{len(operands)}q{uniforms}s").pack
 
     def _arguments(self, pointers: Sequence[Any], scalars: bytes, items: int) -> list[object]:

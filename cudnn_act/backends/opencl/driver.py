@@ -32,10 +32,10 @@ def build(context: Any, source: str, *options: str) -> Any:
 class Kernel:
     """A built kernel that several threads can launch."""
 
-    def __init__(self, context: Context, source: str, lanes: int, group: int) -> None:
+    def __init__(self, context: Context, source: str, options: Sequence[str], group: int) -> None:
         cl = pyopencl()
         try:
-            self._kernel = build(context.handle, source, f"-DLANES={lanes}")
+            self._kernel = build(context.handle, source, *options)
         except cl.Error as error:
             raise Error(f"the driver of {context} cannot build a kernel: {error}") from None
         limit = cl.kernel_work_group_info.WORK_GROUP_SIZE

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cudnn_act.backends.base import Task
 from cudnn_act.backends.layout import Layout, Operand, ceil_div
+from cudnn_act.formula.precision import Precision
 
 #: Totals that fill a large GPU. A constant, so that ``parts`` depends on the layout alone.
 _ENOUGH_TOTALS = 1 << 17
@@ -25,12 +26,15 @@ class Tuning(NamedTuple):
     #: Work-items per group. Left to choose, PoCL compiles again for each size that it picks, and
     #: every driver has to pick 1 for a prime count.
     group: int
-    #: Whether the parts of a sum take its vectors in turn, not a block each.
-    interleave: bool
+    #: Whether a group's work-items run one after another, not side by side.
+    on_cpu: bool
+
+    def lanes(self, precision: Precision) -> int:
+        return self.vector_bytes * 8 // precision.width
 
 
-CPU = Tuning(vector_bytes=64, group=256, interleave=False)
-GPU = Tuning(vector_bytes=16, group=256, interleave=True)
+CPU = Tuning(vector_bytes=64, group=256, on_cpu=True)
+GPU = Tuning(vector_bytes=16, group=256, on_cpu=False)
 
 
 class Geometry(NamedTuple):
@@ -44,14 +48,15 @@ def parts(layout: Layout) -> int:
     return max(min(_ENOUGH_TOTALS // layout.kept, terms // _LEAST_SHARE, _MOST_PARTS), 1)
 
 
-def configure(task: Task, lanes: int, interleave: bool) -> Geometry:
-    _, layout, parts = task
+def configure(task: Task, tuning: Tuning) -> Geometry:
+    program, layout, parts = task
     across = layout.summed[-1]
     elements = layout.size // layout.kept if across else layout.kept
-    vectors, rows = ceil_div(elements, lanes), layout.size // elements
+    vectors, rows = ceil_div(elements, tuning.lanes(program.precision)), layout.size // elements
     places, steps = (rows, vectors) if across else (vectors, rows)
     share = ceil_div(steps, parts)
-    strides = (1, parts) if across and interleave else (share, 1)
+    # Parts that run side by side take a row's vectors in turn. Otherwise each takes a block.
+    strides = (1, parts) if across and not tuning.on_cpu else (share, 1)
 
     inward_out = range(len(layout.shape))[::-1]
     groups = [[a for a in inward_out if layout.summed[a] == kind] for kind in (across, not across)]
@@ -74,4 +79,4 @@ def _walk(layout: Layout, operand: Operand, axes: Iterable[int]) -> list[tuple[i
             walk[-1] = walk[-1][0] * size, walk[-1][1]
         else:
             walk.append((size, stride))
-    return walk
+    return walk or [(1, 0)]

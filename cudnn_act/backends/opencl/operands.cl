@@ -1,7 +1,5 @@
 // Loading and storing operands. They are numbered inputs first, then outputs, then sums.
 
-#define PLACE global char* data, constant Axis* walk, Span span
-
 // `half` is only pointed at, which every device allows without cl_khr_fp16.
 INLINE real load_FLOAT16(PLACE) {
   const VECTOR(ushort) words = read_ushort(data, walk, span);
@@ -51,15 +49,15 @@ typedef struct {
 // What the layout fixes. The index space has two parts: lanes run along one, and each element of
 // the other is a row. Without sums there is one row.
 typedef struct {
-  ulong elements;  // along the lanes
-  ulong lanes_summed, totals, places, parts;
+  ulong elements;                                // along the lanes
+  ulong lanes_summed, totals, places, parts;     // these two lines are for summing.cl
   ulong steps, share, part_stride, step_stride;
-  ulong depth;     // axes set aside for each walk
-  Axis axes[];     // for each operand, its walk along the lanes and its walk over the rows
+  ulong depth;                                   // axes set aside for each walk
 } Geometry;
 
-#define WALK(k, part) (g->axes + (2 * k + part) * g->depth)
-#define ROW(k) (data##k + a.offset[k] + (SUMS ? seek(WALK(k, 1), row) : 0))
+// After the geometry come each operand's walks: number 0 along the lanes, number 1 over the rows.
+#define WALK(k, number) ((constant Axis*)(g + 1) + (2 * k + number) * g->depth)
+#define ROW(k) (data##k + a.offset[k] + (SUMS ? seek(WALK(k, 1), row).offset : 0))
 
 #define BUFFER(k, TYPE) global char* data##k,
 #define KERNEL_PARAMETERS \
@@ -70,9 +68,9 @@ typedef struct {
 
 // Declares `out` and runs the formula on `span` of `row`. All loads come before the first store,
 // which allows in place.
-#define PROCESS                                                 \
-  real in[INPUTS + 1], uniform[UNIFORMS + 1], out[OUTPUTS + SUMS]; \
-  _Pragma("unroll") for (int n = 0; n < UNIFORMS; ++n) uniform[n] = (real)a.uniform[n]; \
-  EACH_INPUT(LOAD)                                              \
-  formula(in, uniform, out);                                    \
+#define PROCESS                                                                            \
+  real in[INPUTS + 1], uniform[UNIFORMS + 1], out[OUTPUTS + SUMS]; /* none may be empty */ \
+  _Pragma("unroll") for (int n = 0; n < UNIFORMS; ++n) uniform[n] = (real)a.uniform[n];    \
+  EACH_INPUT(LOAD)                                                                         \
+  formula(in, uniform, out);                                                               \
   EACH_OUTPUT(STORE)

@@ -5,8 +5,9 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
-#ifndef LANES  // the build sets it to suit the device
+#ifndef LANES  // the build sets both to suit the device
 #define LANES 4
+#define ON_CPU 0
 #endif
 
 #define PASTE_(a, b) a##b
@@ -33,9 +34,31 @@ typedef VECTOR(long) truth;
 
 #define INLINE static inline __attribute__((always_inline))
 
+// For code off the main path. A CPU builds it faster as one compact copy, while calls and indexed
+// arrays would cost a GPU its registers.
+#if ON_CPU
+#define ASIDE static __attribute__((noinline))
+#define ASIDE_LOOP _Pragma("unroll 1")
+#else
+#define ASIDE INLINE
+#define ASIDE_LOOP _Pragma("unroll")
+#endif
+
 // Clamps that let NaN through, which fmax, max and clamp do not.
 INLINE real at_least(real x, real bound) { return x < bound ? bound : x; }
 INLINE real at_most(real x, real bound) { return x > bound ? bound : x; }
 
 INLINE real reciprocal(real d) { return (real)1 / d; }
 INLINE real quotient(real n, real d) { return n / d; }
+
+// PoCL's vector forms of these go wrong in a small lane when another lane is huge.
+#define DEFINE_BY_LANE(function)                                                \
+  INLINE real function##_by_lane(real all) {                                    \
+    union { real all; scalar lane[LANES]; } x = {all};                          \
+    ASIDE_LOOP for (int n = 0; n < LANES; ++n) x.lane[n] = function(x.lane[n]); \
+    return x.all;                                                               \
+  }
+
+DEFINE_BY_LANE(sin)
+DEFINE_BY_LANE(cos)
+DEFINE_BY_LANE(tan)

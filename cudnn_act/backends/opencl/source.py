@@ -11,6 +11,8 @@ from cudnn_act.backends.c_printer import print_statements
 from cudnn_act.dtypes import DType
 from cudnn_act.formula.program import Program
 
+_BY_LANE = {name: f"{name}_by_lane" for name in ("sin", "cos", "tan")}
+
 
 class Module(NamedTuple):
     """All that a kernel's source depends on. Ranks, sizes, strides and numbers are not among it.
@@ -49,7 +51,7 @@ def print_module(module: Module) -> str:
 // This kernel's formula and operands.
 
 INLINE void formula(const real* in, const real* uniform, real* out) {{
-{print_statements(program)}
+{print_statements(program, _BY_LANE)}
 }}
 
 enum {{ INPUTS = {program.inputs}, OUTPUTS = {first_sum - program.inputs}, SUMS = {sums} }};

@@ -28,7 +28,7 @@ INLINE real finish(Total total, bool across) {
 
 constant scalar LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-#define STORE_TOTAL(k, TYPE)                                                  \
+#define STORE_TOTAL(k, TYPE)                                                 \
   store_##TYPE(ROW(k) + part * g->totals * sizeof(scalar), WALK(k, 0), span, \
                finish(totals[k - INPUTS - OUTPUTS], across));
 
