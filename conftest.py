@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import re
 import shutil
 import tempfile
 
@@ -27,6 +28,20 @@ SIMULATED = pytest.param("simulated", marks=pytest.mark.simulated)
 HARDWARE = pytest.param("hardware", marks=pytest.mark.gpu)
 OPENCL = pytest.param("opencl", marks=pytest.mark.opencl)
 HARDWARE_MARKERS = ("gpu", "cudnn", "multi_gpu")
+
+#: Each new formula costs PoCL a third of a second. These shared tests bring many, and are about
+#: formulas more than devices, so their OpenCL runs are left to `make stress`.
+SLOW_ON_OPENCL = re.compile(
+    r"test_the_chain_rule_agrees_with_differences"
+    r"|test_a_fused_function_gives_the_bits_of_its_steps"
+    r"|test_random_expressions_are_numpys_in_float32"
+    r"|test_scale_shift_rounds_once"
+    r"|test_cupys_old_functions_work_again"
+    r"|test_not_propagating_maps_nan_to_zero"
+    r"|test_a_devices_own_maths_library_is_close"
+    r"|test_a_function_that_calls_no_maths_library"
+    r"|test_an_activation\[.*float64"
+)
 
 
 def pytest_addoption(parser):
@@ -55,8 +70,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A device test that also needs cuDNN or two GPUs gets that marker in its hardware run."""
+    """Add the markers that hold for a device test on one of its devices only."""
     for item in items:
+        if item.get_closest_marker("opencl") and SLOW_ON_OPENCL.match(item.name):
+            item.add_marker("slow")
         for fixture, marker in (("libcudnn", "cudnn"), ("two_gpus", "multi_gpu")):
             if fixture in getattr(item, "fixturenames", ()) and item.get_closest_marker("gpu"):
                 item.add_marker(marker)
