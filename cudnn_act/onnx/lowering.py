@@ -49,8 +49,10 @@ class Lowering:
         # Before IR version 4, every initializer had to be listed as an input.
         declared = [v for v in graph.input if model.ir_version >= 4 or v.name not in initializers]
         self.inputs = {value.name: Tensor(_declared_dtype(value)) for value in declared}
-        self.defaults = {n: initializers[n].data for n in self.inputs if n in initializers}
-        self.outputs = []
+        self.defaults: dict[str, Any] = {
+            name: initializers[name].data for name in self.inputs if name in initializers
+        }
+        self.outputs: list[Tensor] = []
         for value, result in zip(
             graph.output, self._graph(graph, initializers | self.inputs), strict=True
         ):
@@ -89,7 +91,11 @@ class Lowering:
 
     def _node(self, node: onnx.NodeProto, inputs: list[Any]) -> Tensor:
         op_type, attributes = node.op_type, _attributes(node, self._opset)
-        if any(node.output[1:]):
+        if (
+            any(node.output[1:])
+            or attributes.get("training_mode")
+            or attributes.get("is_test") == 0
+        ):
             raise NotImplementedError("only inference is supported; export the model in eval mode")
         if op_type in VARIADIC:
             return self._variadic(op_type, inputs)
@@ -178,8 +184,6 @@ class Lowering:
         return self._emit(ca.prelu, x.dtype, x, slope, axis=1)
 
     def _batch_normalization(self, x: Tensor, *statistics: Tensor, **attributes: Any) -> Tensor:
-        if attributes.get("training_mode") or not attributes.get("is_test", True):
-            raise NotImplementedError("only inference is supported; export the model in eval mode")
         gamma, beta, mean, variance = statistics
         dtype, epsilon = DOUBLE if x.dtype == DOUBLE else SINGLE, attributes["epsilon"]
         scale = self._emit(operators.normalising_scale, dtype, gamma, variance, epsilon=epsilon)
@@ -214,16 +218,21 @@ def _checked_opset(model: onnx.ModelProto) -> int:
     opset, latest = protos.opset_of(model), onnx.defs.onnx_opset_version()
     if opset is None:
         return latest
-    if not _FIRST_OPSET <= opset <= latest:
-        remedy = "upgrade onnx" if opset > latest else "convert it with onnx.version_converter"
+    if opset > latest:
         raise NotImplementedError(
-            f"the model has opset {opset}, and only {_FIRST_OPSET} to {latest} can run; {remedy}"
+            f"the model has opset {opset}, and onnx {onnx.__version__} knows only {latest}; "
+            "upgrade onnx"
         )
     return opset
 
 
 def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:
     """The node's own, over the defaults of its opset."""
+    if opset < _FIRST_OPSET <= onnx.defs.get_schema(node.op_type, _FIRST_OPSET).since_version:
+        raise NotImplementedError(
+            f"its form in opset {opset} is not supported; convert the model to opset "
+            f"{_FIRST_OPSET} or later with onnx.version_converter"
+        )
     declared = onnx.defs.get_schema(node.op_type, opset).attributes
     given = {name: each.default_value for name, each in declared.items() if each.default_value.type}
     given.update((each.name, each) for each in node.attribute if each.name in declared)

@@ -40,8 +40,10 @@ def analyse(light: onnx.ModelProto) -> ir.Model:
         light = onnx.shape_inference.infer_shapes(light)
     try:
         model = ir.serde.deserialize_model(light)
-        _type_function_inputs(model)
-        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        graphs = [model.graph, *(function.graph for function in model.functions.values())]
+        if model.functions:
+            _type_function_inputs(model, graphs)
+        for graph in graphs:
             _normalise(graph, {})
     except (ir.serde.SerdeError, ValueError) as error:
         cause: BaseException = error
@@ -51,11 +53,11 @@ def analyse(light: onnx.ModelProto) -> ir.Model:
     return model
 
 
-def _type_function_inputs(model: ir.Model) -> None:
-    """A function's input has an element type if all calls agree on one."""
+def _type_function_inputs(model: ir.Model, graphs: list[ir.Graph]) -> None:
+    """A function's input has an element type, or a rank, if all calls agree on one."""
     calls = collections.defaultdict(list)
-    for body in (model.graph, *model.functions.values()) if model.functions else ():
-        for node in ir.traversal.RecursiveGraphIterator(body):
+    for graph in graphs:
+        for node in graph.all_nodes():
             calls[node.op_identifier()].append(node.inputs)
     progress = True
     while progress:  # one function may call another
@@ -65,6 +67,14 @@ def _type_function_inputs(model: ir.Model) -> None:
                 dtypes = {value and value.dtype for value in actual}
                 if formal.dtype is None and len(dtypes) == 1 and (dtype := dtypes.pop()):
                     formal.dtype, progress = dtype, True
+                ranks = set(map(_rank, actual))
+                if formal.shape is None and len(ranks) == 1 and (rank := ranks.pop()):
+                    formal.shape, progress = ir.Shape([None] * rank), True
+
+
+def _rank(value: ir.Value | None) -> int:
+    """As far as is known: any value may be a scalar."""
+    return 0 if value is None or value.shape is None else value.shape.rank()
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -84,6 +94,8 @@ def _normalise(graph: ir.Graph, depths: dict[ir.Value | None, int]) -> None:
         constants.note_output(node)
         operands = node.inputs
         reach = [depth(operand) for operand in operands]
+        if node.op_type == "Sum" and node.domain == "" and len(operands) == 2:
+            node.op_type = "Add"
         if node.op_type in ("Add", "Mul") and len(reach) == 2 and reach[0] < reach[1]:
             node.replace_input_with(0, operands[1])
             node.replace_input_with(1, operands[0])
@@ -134,9 +146,8 @@ def matches(model: ir.Model, graph: ir.Graph, opset: int) -> Iterator[Match]:
 
 
 def _may_raise_rank(x: ir.Value, nodes: Sequence[ir.Node]) -> bool:
-    rank = 0 if x.shape is None else x.shape.rank()
     operands = (constants.of(value) for node in nodes for value in node.inputs)
-    return any(constant is not None and constant.ndim > rank for constant in operands)
+    return any(constant is not None and constant.ndim > _rank(x) for constant in operands)
 
 
 def _possible_types(x: ir.Value, nodes: Sequence[ir.Node], opset: int) -> frozenset[str]:

@@ -7,6 +7,7 @@ onnx-ir and onnxscript's own replacement would also rename values and add value_
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -81,8 +82,8 @@ def _rewrite_body(
             else:
                 report.waiting[match.opset, match.op_type] += 1
     gone = collections.defaultdict(set)
-    for value, graph in _detach(chosen, annotated):
-        gone[graph].add(value.name)
+    for value in _unread(chosen, annotated):
+        gone[value.graph].add(value.name)
     by_root = {match.nodes[0]: match for match in chosen}
     for body, graph in reversed(pairs):
         for node, original in zip(graph, body.node, strict=True):
@@ -106,23 +107,24 @@ def _annotated(body: Body) -> Iterator[str]:
         yield from (entry.value for entry in note.quant_parameter_tensor_names)
 
 
-def _detach(chosen: list[Match], keep: set[str]) -> Iterator[tuple[ir.Value, ir.Graph | None]]:
+def _unread(chosen: list[Match], keep: set[str]) -> Iterator[ir.Value]:
     """The values that go: intermediates, and the constants that only the matches read."""
-    readers: dict[ir.Value, int] = {}
+    # Counted once, since `uses` copies them all and one constant may serve every match.
+    readers = functools.cache(lambda value: len(value.uses()))
+    lost = collections.Counter[ir.Value]()
     released: list[ir.Value | None] = []
     for match in chosen:
-        readers.setdefault(match.x, len(match.x.uses()))
-        readers[match.x] += 1  # the new node
+        lost[match.x] -= 1  # the new node reads it
         for node in match.nodes:
             released += node.inputs
-        yield from ((node.outputs[0], node.graph) for node in match.nodes[1:])
+        yield from (node.outputs[0] for node in match.nodes[1:])
     while released:
         value = released.pop()
         if value is None or constants.of(value) is None:
             continue
-        readers[value] = readers.setdefault(value, len(value.uses())) - 1
-        if not (readers[value] or value.is_graph_output() or value.name in keep):
-            yield value, value.graph
+        lost[value] += 1
+        if lost[value] == readers(value) and not (value.is_graph_output() or value.name in keep):
+            yield value
             if producer := value.producer():
                 released += producer.inputs
 
