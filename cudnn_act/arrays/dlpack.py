@@ -56,23 +56,25 @@ class Exported(NamedTuple):
     dtype: dtypes.DType
     shape: Shape
     strides: Shape
-    writable: bool
+    #: None where the protocol has no way to say.
+    writable: bool | None
     owner: object
 
 
-def export(array: Any, **options: int) -> Exported:
+def export(array: Any, **options: int | None) -> Exported:
     """The capsule stays unconsumed, so its own destructor releases the tensor."""
     try:
         capsule = array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
         capsule = array.__dlpack__(**options)
+    writable: bool | None
     if _is_named(capsule, b"dltensor_versioned"):
         managed = _VersionedTensor.from_address(_contents(capsule, b"dltensor_versioned"))
         if managed.major != 1:
             raise TypeError(f"DLPack {managed.major} is not supported; convert to NumPy or CuPy")
         tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _IS_COPY)
-    else:  # before version 1 there is no way to tell an immutable array, so trust none
-        tensor, writable = _Tensor.from_address(_contents(capsule, b"dltensor")), False
+    else:
+        tensor, writable = _Tensor.from_address(_contents(capsule, b"dltensor")), None
     name = f"{_TYPE_CODES.get(tensor.code, f'code {tensor.code} x ')}{tensor.bits}"
     name = "bool" if tensor.code == _BOOL_CODE else name
     dtype = dtypes.named(name if tensor.lanes == 1 else f"{name}x{tensor.lanes}")

@@ -21,6 +21,8 @@ _LEGACY_STREAM = 1  # both protocols forbid 0
 
 class Foreign(Library):
     foreign = True
+    #: The ``stream`` that asks ``__dlpack__`` to order nothing.
+    _unordered: int | None = -1
 
     def view(self, array: Any, write: bool) -> View:
         if hasattr(array, "__dlpack__"):
@@ -28,6 +30,11 @@ class Foreign(Library):
         else:
             device, exported = self._from_interface(array)
         pointer, dtype, shape, strides, writable, owner = exported
+        if write and writable is None:
+            raise ValueError(
+                f"out may be read-only: this {type(array).__name__} exports DLPack older than "
+                "1.0, which cannot say; pass a NumPy or CuPy view of it, or omit out"
+            )
         if write and not writable:
             raise read_only()
         return View(pointer, Spec(self, device, dtype, shape, strides), (array, owner))
@@ -41,9 +48,11 @@ class Foreign(Library):
                 f"DLPack device type {kind!r} is not supported; "
                 "move the array to the host or to an NVIDIA GPU"
             )
+        gpu.count()
         device = gpu.gpu(index)
         with device.current():
-            stream = self.current_stream(device) or _LEGACY_STREAM
+            consumer = self.current_stream(device) or _LEGACY_STREAM
+            stream = self._unordered if gpu.capturing(consumer) else consumer
             return device, dlpack.export(array, stream=stream)
 
     def _from_interface(self, array: Any) -> tuple[Device, dlpack.Exported]:
@@ -57,10 +66,15 @@ class Foreign(Library):
         shape = tuple(interface["shape"])
         strides = tuple(interface.get("strides") or c_strides(shape, dtype.size))
         pointer, frozen = interface["data"]
+        gpu.count()  # says what to install, where CuPy's own error would not
         api = gpu.runtime()
-        device = gpu.gpu(api.pointerGetAttributes(pointer).device if pointer else api.getDevice())
-        if device.index < 0:
-            raise ValueError(f"__cuda_array_interface__ gave {pointer:#x}, which is on no GPU")
+        index = api.pointerGetAttributes(pointer).device if pointer else api.getDevice()
+        if index < 0 or not (pointer or 0 in shape):
+            raise ValueError(
+                f"__cuda_array_interface__ gave the address {pointer:#x}, which is on no GPU; "
+                "pass host memory as a NumPy array"
+            )
+        device = gpu.gpu(index)
         if (producer := interface.get("stream")) is not None:
             with device.current():
                 if not gpu.capturing(consumer := self.current_stream(device)):

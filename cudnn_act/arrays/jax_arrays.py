@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import jax
 import numpy as np
 
+from cudnn_act import dtypes
 from cudnn_act.arrays.base import Spec, View
 from cudnn_act.arrays.foreign_arrays import Foreign
 from cudnn_act.devices.base import HOST
@@ -17,19 +19,29 @@ _ALIGNMENT = 64
 
 
 class Jax(Foreign):
-    mutable = False
+    """Hands each array to the adapter of its device, of which JAX may have several on the host."""
 
     def view(self, array: Any, write: bool) -> View:
-        if isinstance(array, jax.core.Tracer):
-            raise TypeError(
-                "this op runs at once on real memory, so it cannot be traced by jax.jit, grad or "
-                "vmap; call it outside them, or wrap it in jax.pure_callback"
-            )
         if write:
             raise ValueError("JAX arrays are read-only; omit out to get a new one")
-        if len(array.devices()) != 1:
-            raise ValueError("a JAX array must be on one device; apply the op to each shard")
-        return super().view(array, write)
+        adapter = _adapter(_device_of(array))
+        dtypes.named(array.dtype.name)  # JAX cannot export all of its dtypes
+        return adapter.view(array, False)
+
+    def locate(self, array: Any) -> object:
+        return _device_of(array), jax.dtypes.canonicalize_dtype(np.float64)
+
+    def upload(self, data: Any, beside: Any) -> Any:
+        # Outside its 64-bit mode JAX narrows float64 weights, as the kernel would.
+        return jax.device_put(data, _device_of(beside)).block_until_ready()
+
+
+class _OnDevice(Foreign):
+    mutable = False
+    _unordered = None  # JAX hands any integer to XLA as a stream handle
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
 
     def empty(self, spec: Spec, queue: Any) -> View:
         if spec.device is not HOST:
@@ -39,15 +51,31 @@ class Jax(Foreign):
         array: Any = np.ndarray(spec.shape, spec.dtype.numpy, memory, offset, spec.strides)
         return View(memory.ctypes.data + offset, spec, array)
 
-    def upload(self, data: Any, beside: Any) -> Any:
-        # JAX would narrow float64 weights, and so would the kernel, unless x is float64 too.
-        return jax.device_put(data, *beside.devices()).block_until_ready()
-
     def result(self, array: Any, queue: Any) -> Any:
+        if not array.size:
+            array = np.empty(array.shape, array.dtype)  # CuPy would export a null pointer
         if isinstance(array, np.ndarray):
-            return jax.device_put(array, jax.local_devices(backend="cpu")[0], may_alias=True)
+            return jax.device_put(array, self._device, may_alias=True)
         with queue.as_current():  # CuPy makes JAX's stream wait for its current one
             return jax.dlpack.from_dlpack(array)
+
+
+_adapter = functools.cache(_OnDevice)
+
+
+def _device_of(array: Any) -> Any:
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError(
+            "this op runs at once on real memory, so it cannot be traced by jax.jit, grad or "
+            "vmap; call it outside them, or wrap it in jax.pure_callback"
+        )
+    device, *others = array.devices()
+    if others:
+        raise ValueError(
+            f"this JAX array is spread over {len(others) + 1} devices, but must be on one; "
+            "apply the op to the data of each of its addressable_shards"
+        )
+    return device
 
 
 LIBRARY = Jax()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils.dlpack import from_dlpack
 
 from cudnn_act import dtypes
 from cudnn_act.arrays import cupy_arrays
-from cudnn_act.arrays.base import Detour, Library, Spec, View, make
+from cudnn_act.arrays.base import Detour, Library, Shape, Spec, View, make
 from cudnn_act.arrays.torch_autograd import AUTOGRAD
 from cudnn_act.devices.base import HOST, Device
 from cudnn_act.devices.gpu import Gpu, GpuQueue, gpu
@@ -33,7 +34,9 @@ class Torch(Library):
                 "torch is tracing, and would record this call as an uninitialised tensor; "
                 "use the modules of cudnn_act.torch, or call the op outside the trace"
             )
-        if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(array):
+        if (array.requires_grad and torch.is_grad_enabled()) or (
+            forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+        ):
             raise Detour(AUTOGRAD)
         if array.is_neg():
             if write:
@@ -41,14 +44,11 @@ class Torch(Library):
             array = array.resolve_neg()
         if write and array.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError("out is an inference tensor; write to it in torch.inference_mode()")
-        size = dtype.size
-        strides = tuple([step * size for step in array.stride()])
-        spec = make(Spec, (self, device, dtype, tuple(array.shape), strides))
-        return make(View, (_pointer(array, size), spec, array))
+        pointer = _pointer(array, dtype.size)
+        return make(View, (pointer, _spec(device, dtype, array.shape, array.stride()), array))
 
     def empty(self, spec: Spec, queue: Any) -> View:
-        size, dtype = spec.dtype.size, _TO_TORCH[spec.dtype]
-        strides = [step // size for step in spec.strides]
+        strides, dtype = _in_torchs_terms(spec)
         if not isinstance(device := spec.device, Gpu):
             array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=_CPU)
         elif queue.ptr == self.current_stream(device):
@@ -93,6 +93,16 @@ class Torch(Library):
         return True
 
 
+@functools.lru_cache(maxsize=1024)
+def _spec(device: Device, dtype: dtypes.DType, shape: Shape, strides: Shape) -> Spec:
+    return Spec(LIBRARY, device, dtype, tuple(shape), tuple(step * dtype.size for step in strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_torchs_terms(spec: Spec) -> tuple[Shape, torch.dtype]:
+    return tuple(step // spec.dtype.size for step in spec.strides), _TO_TORCH[spec.dtype]
+
+
 def recording() -> bool:
     """Whether a tracer is at work that sees torch's operators only, and not our writes."""
     if torch._C._len_torch_dispatch_stack():
@@ -104,10 +114,6 @@ def _as_torch(queue: GpuQueue) -> Any:
     if queue.ptr in (0, 1):
         return torch.cuda.default_stream(queue.device.index)
     return torch.cuda.ExternalStream(queue.ptr, device=queue.device.index)
-
-
-def _has_tangent(array: Any) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
 
 
 def _accelerator(array: Any) -> Device:

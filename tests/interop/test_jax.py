@@ -1,0 +1,133 @@
+"""JAX arrays."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cudnn_act as ca
+from tests.support import assert_same_bits, block, normal, python
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def put(request, jax):
+    """Puts a NumPy array on each of JAX's devices."""
+    on_host = request.param == "cpu"
+    device = jax.devices("cpu")[0] if on_host else request.getfixturevalue("jax_gpu")
+    return lambda array: jax.device_put(array, device)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_a_jax_array_gives_one_on_its_device_with_numpys_bits(jax, put, dtype):
+    arrays = [normal(shape, dtype, n) for n, shape in enumerate([(2, 3, 5), 3, 3, (2, 3, 5)])]
+    with jax.enable_x64(dtype is np.float64):
+        given = list(map(put, arrays))
+        y = block(*given)
+    assert isinstance(y, jax.Array)
+    assert y.devices() == given[0].devices()
+    assert_same_bits(np.asarray(y), block(*arrays))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1, 4, 1)])
+def test_empty_arrays_and_those_without_axes_work(put, shape):
+    x = normal(shape)
+    assert_same_bits(np.asarray(ca.silu(put(x))), ca.silu(x))
+
+
+def test_a_bool_array_is_a_condition(put):
+    x = normal(9)
+    assert_same_bits(np.asarray(ca.where(put(x > 0), put(x), 0.0)), ca.relu(x))
+
+
+def test_gradients_are_jax_arrays_that_agree_with_jaxs_own(jax, put):
+    dy, x, slope = (put(normal(shape, seed=n)) for n, shape in enumerate([(4, 3), (4, 3), 3]))
+    found = ca.prelu.backward(dy, x, slope, wrt=("x", "slope"))
+    want = jax.jit(lambda *a: jax.vjp(jax.nn.leaky_relu, *a)[1](dy))(x, slope)
+    for ours, theirs in zip(found, want, strict=True):
+        assert isinstance(ours, jax.Array)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_a_call_follows_jaxs_pending_work_and_precedes_its_next(jax, put):
+    @jax.jit
+    def slowly(x):
+        return jax.lax.fori_loop(0, 300, lambda _, x: x[::-1] + 1, x)
+
+    x = put(np.zeros(1 << 16, np.float32))
+    for _ in range(2):  # the first round compiles, which hides a race
+        y = slowly(ca.clip(slowly(x), max=1000.0))
+        assert set(np.asarray(y).tolist()) == {600.0}
+
+
+def test_a_host_result_is_handed_to_jax_without_a_copy(jax, monkeypatch):
+    x, handed, device_put = jax.device_put(normal(1000), jax.devices("cpu")[0]), [], jax.device_put
+    monkeypatch.setattr(
+        jax, "device_put", lambda a, *rest, **kw: handed.append(a) or device_put(a, *rest, **kw)
+    )
+    assert ca.silu(x).unsafe_buffer_pointer() == handed[0].ctypes.data
+
+
+def test_a_jax_array_is_never_written(put):
+    x = put(np.full(3, -1.0, np.float32))
+    with pytest.raises(ValueError, match="read-only; omit out"):
+        ca.relu(x, out=x)
+    with pytest.raises(ValueError, match="read-only; omit out"):
+        ca.relu.backward(x, x, out=x)
+    with pytest.raises(TypeError, match="pass an out="):
+        ca.relu.bind(x)
+    assert np.asarray(x).tolist() == [-1.0] * 3
+
+
+@pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
+@pytest.mark.parametrize("weighted", [False, True], ids=["op", "layer"])
+def test_a_transform_gets_a_clear_error(jax, transform, weighted):
+    call = ca.Layer("PReLU", slope=[0.5]) if weighted else ca.silu
+    with pytest.raises(TypeError, match=r"cannot be traced.*jax\.pure_callback"):
+        getattr(jax, transform)(lambda x: call(x).sum())(np.ones(3, np.float32))
+
+
+def test_the_remedy_for_jit_works(jax):
+    x = jax.device_put(normal(5), jax.devices("cpu")[0])
+    y = jax.jit(lambda x: jax.pure_callback(ca.silu, x, x))(x)
+    assert_same_bits(np.asarray(y), ca.silu(normal(5)))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.complex64, ml_dtypes.float8_e5m2, ml_dtypes.int4])
+def test_other_dtypes_are_refused(put, dtype):
+    with pytest.raises(TypeError, match=f"dtype {np.dtype(dtype).name} are not supported"):
+        ca.relu(put(np.ones(4, dtype)))
+
+
+def test_a_layer_takes_jax_weights_and_inputs(jax, put):
+    x, slope = normal((2, 3)), normal(3, seed=1)
+    layer = ca.Layer("PReLU", slope=put(slope))
+    assert_same_bits(np.asarray(layer(put(x))), ca.prelu(x, slope))
+    assert_same_bits(layer(x), ca.prelu(x, slope))
+    assert isinstance(layer.backward(put(x), put(x), wrt="slope"), jax.Array)
+
+
+def test_a_layers_weights_are_not_left_narrowed_for_64_bit_mode(jax, put):
+    layer = ca.Layer("Scale", weights=[0.1])
+    layer(put(np.ones(1, np.float32)))
+    with jax.enable_x64(True):
+        assert np.asarray(layer(put(np.ones(1)))).tolist() == [0.1]
+
+
+def test_a_result_stays_on_its_host_device_and_a_sharded_array_is_refused(jax):
+    code = """
+        import jax, numpy as np, cudnn_act as ca
+        x, devices = np.ones(4, np.float32), jax.devices()
+        assert ca.relu(jax.device_put(x, devices[1])).devices() == {devices[1]}
+        mesh = jax.sharding.Mesh(devices, "x")
+        ca.relu(jax.device_put(x, jax.NamedSharding(mesh, jax.P("x"))))
+    """
+    done = python(code, check=False, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+    assert "ValueError: this JAX array is spread over 2 devices" in done.stderr
+
+
+@pytest.mark.gpu
+def test_a_call_on_a_named_stream_is_ordered_on_both_sides(jax, jax_gpu):
+    x = jax.device_put(np.zeros(1 << 24, np.float32), jax_gpu)
+    stream = ca.Stream()
+    for _ in range(20):
+        x = ca.scale_shift(x + 1, bias=1.0, stream=stream)
+    assert np.all(np.asarray(x) == 40)
