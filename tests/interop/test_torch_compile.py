@@ -1,6 +1,5 @@
 """Modules and plain ops under torch's compiler and tracers."""
 
-
 import pytest
 
 import cudnn_act as ca
