@@ -31,7 +31,7 @@ class Lowering:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         protos.check(model)
-        self._opset = _checked_opset(model)
+        self._opset = protos.opset_of(model) or onnx.defs.onnx_opset_version()
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version = model.ir_version
         self._context.opset_imports = {"": self._opset}
@@ -128,6 +128,8 @@ class Lowering:
         return _constant(result.astype(dtype, copy=False))
 
     def _variadic(self, op_type: str, inputs: list[Tensor]) -> Tensor:
+        if None in inputs:
+            raise ValueError("one of its inputs has no name")
         result = inputs[0]
         for operand in inputs[1:]:
             result = self._plain(op_type, result, operand)
@@ -197,6 +199,7 @@ _SPECIAL: dict[str, Callable[..., Tensor]] = {
     "CastLike": Lowering._cast_like,
     "Clip": Lowering._clip,
     "Constant": Lowering._literal,
+    "Identity": lambda lowering, x: x,
     "Pow": Lowering._pow,
     "PRelu": Lowering._prelu,
 }
@@ -212,18 +215,6 @@ def _refuse_other_ops(graph: onnx.GraphProto) -> None:
                     f"cannot run {protos.describe(node)}: this backend has only elementwise ops; "
                     "cut the part that it can run out with onnx.utils.extract_model"
                 )
-
-
-def _checked_opset(model: onnx.ModelProto) -> int:
-    opset, latest = protos.opset_of(model), onnx.defs.onnx_opset_version()
-    if opset is None:
-        return latest
-    if opset > latest:
-        raise NotImplementedError(
-            f"the model has opset {opset}, and onnx {onnx.__version__} knows only {latest}; "
-            "upgrade onnx"
-        )
-    return opset
 
 
 def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:

@@ -19,9 +19,6 @@ from cudnn_act.onnx.protos import one_line
 #: The op types met on the way up from a node, always through the first operand.
 _Spine = tuple[str, ...]
 
-#: So many op types tell most patterns apart, and spare nearly all nodes the slow matcher.
-_SPINE_LENGTH = 4
-
 
 class Match(NamedTuple):
     """``nodes``, of which the first gives the result, mean ``op_type(x)`` from ``opset`` on."""
@@ -38,6 +35,10 @@ def analyse(light: onnx.ModelProto) -> ir.Model:
     # Without types, less is fused; that is no reason to refuse the model.
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         light = onnx.shape_inference.infer_shapes(light)
+    # onnx-ir skips sparse initializers, and would then complain of unknown values.
+    for sparse in light.graph.sparse_initializer:
+        if all(value.name != sparse.values.name for value in light.graph.input):
+            light.graph.input.add(name=sparse.values.name)
     try:
         model = ir.serde.deserialize_model(light)
         graphs = [model.graph, *(function.graph for function in model.functions.values())]
@@ -113,19 +114,22 @@ class _SpineOfPattern:
 
 @functools.cache
 def _rules_by_spine() -> dict[_Spine, list[tuple[Rule, pattern.Pattern]]]:
-    index = collections.defaultdict(list)
+    """Every beginning of a spine is a key. This spares nearly all nodes the slow matcher."""
+    index: dict[_Spine, list[tuple[Rule, pattern.Pattern]]] = {}
     for rule in RULES:
-        spine = rule.form(_SpineOfPattern(), ())[:_SPINE_LENGTH]
+        spine = rule.form(_SpineOfPattern(), ())
+        for length in range(len(spine) + 1):
+            index.setdefault(spine[:length], [])
         index[spine].append((rule, pattern.Pattern(rule.form)))
-    return dict(index)
+    return index
 
 
 def _candidates(root: ir.Node) -> Iterator[tuple[Rule, pattern.Pattern]]:
     node: ir.Node | None = root
     spine: _Spine = ()
-    while node is not None and node.inputs and len(spine) < _SPINE_LENGTH:
-        spine += (node.op_type,)
-        yield from _rules_by_spine().get(spine, ())
+    index = _rules_by_spine()
+    while node is not None and node.inputs and (spine := (*spine, node.op_type)) in index:
+        yield from index[spine]
         node = node.inputs[0].producer() if node.inputs[0] else None
 
 

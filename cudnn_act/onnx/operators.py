@@ -45,7 +45,7 @@ PREDICATES: dict[str, Formula] = {
 
 _SAME_NAME = """
     Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor GeGLU Gelu
-    HardSigmoid HardSwish Identity Log Log1p Mish Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
+    HardSigmoid HardSwish Log Log1p Mish Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
     Sinh Softplus Softsign Sqrt Swish Tan Tanh Where
 """
 

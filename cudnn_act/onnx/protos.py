@@ -30,6 +30,11 @@ def check(model: object) -> None:
             raise ValueError(
                 f"the model has no {field}, so it is empty, truncated or not ONNX; export it again"
             )
+    if (opset := opset_of(model) or 0) > (latest := onnx.defs.onnx_opset_version()):
+        raise ValueError(
+            f"the model has opset {opset}, and onnx {onnx.__version__} knows only up to {latest}; "
+            "upgrade onnx"
+        )
 
 
 def opset_of(owner: onnx.ModelProto | onnx.FunctionProto) -> int | None:

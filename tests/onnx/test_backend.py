@@ -117,7 +117,7 @@ def test_clip_takes_attributes_or_inputs_by_its_opset(nodes, opset):
 
 @pytest.mark.parametrize("exponent", [np.float32(3), np.int64(-2), np.int64(7), np.arange(4)])
 def test_pow_takes_float_and_integer_constants(exponent):
-    got = run(model("y = Pow(x, e)", e=exponent)).y
+    got = run(model("same = Identity(e)  y = Pow(x, same)", e=exponent)).y
     np.testing.assert_allclose(got, X.astype(float) ** exponent, rtol=3e-7)
 
 
@@ -178,6 +178,14 @@ def test_a_gpu_returns_the_kind_of_array_that_it_is_given(cuda):
         run(made, cuda.put(X))
 
 
+@pytest.mark.gpu
+def test_a_bool_output_stays_on_the_gpu(need):
+    """CuPy's own kernel converts it, which the simulated device cannot run."""
+    prepared = Backend.prepare(model("y = Less(x, zero)", outputs="bool[] y", zero=0), "CUDA")
+    got = prepared.run([need("cupy").asarray(X)]).y
+    np.testing.assert_array_equal(got.get(), X < 0, strict=True)
+
+
 @pytest.mark.simulated
 def test_a_run_on_device_arrays_is_one_launch_and_no_copy(machine):
     import cupy
@@ -228,6 +236,8 @@ INVALID = {
     "not valid ONNX.*Add": model("y = Add(x)"),
     "not valid ONNX.*Gelu": model("y = Gelu(x)", 19),
     "not valid ONNX.*Mul": model("y = Mul(x, d)", d=np.float64(1)),
+    "has no name": model('y = Sum(x, "")'),
+    "opset 1000.*upgrade onnx": model("y = Neg(x)", 1000),
     "no graph": onnx.ModelProto(),
 }
 

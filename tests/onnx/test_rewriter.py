@@ -294,6 +294,14 @@ def test_nothing_else_in_the_model_changes(fused, opset):
     assert fused(before, opset) == build("[act] y = Gelu(x)", opset or 20)
 
 
+def test_a_sparse_initializer_passes_through_without_a_warning(caplog):
+    before = model("y = Add(x, s)")
+    values, indices = numpy_helper.from_array(X[0, 0], "s"), numpy_helper.from_array(np.arange(4))
+    before.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [4]))
+    assert fuse(before) == before
+    assert not caplog.records
+
+
 def test_an_intermediate_with_quantisation_parameters_stays():
     before = model(CELU, a=2)
     before.graph.quantization_annotation.add(tensor_name="e")
@@ -327,6 +335,7 @@ def test_an_upgrade_that_depends_on_a_callers_attribute_is_refused():
         (model(CELU, a=2), "20", TypeError, "integer"),
         (model(CELU, a=2), 23, ValueError, "from 24, the model's own"),
         (model(CELU, a=2), 1000, ValueError, "got 1000"),
+        (model(CELU, 1000, a=2), None, ValueError, "upgrade onnx"),
         (model("y = Neg(x)  y = Abs(x)"), None, ValueError, "malformed.*'y'"),
     ],
 )
