@@ -153,7 +153,8 @@ def test_no_call_waits_on_the_host_however_much_is_queued(cl, device, held_back)
     with ThreadPoolExecutor(1) as thread, held_back() as gate:
         x.add_event(cl.enqueue_copy(device.queue, x.data, X, wait_for=[gate], is_blocking=False))
         thread.submit(lambda: [ca.relu(x, out=x) for _ in range(50)]).result(timeout=20)
-        assert len(x.events) == 2  # the transfer's and the last launch's
+        pending = len(x.events)  # a failed assertion here would print x, and wait for the gate
+    assert pending == 2  # the transfer's and the last launch's
     assert_same_bits(x.get(), RELU)
 
 
