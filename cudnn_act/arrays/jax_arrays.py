@@ -13,6 +13,7 @@ from cudnn_act import dtypes
 from cudnn_act.arrays.base import Spec, View
 from cudnn_act.arrays.foreign_arrays import Foreign
 from cudnn_act.devices.base import HOST
+from cudnn_act.devices.gpu import cupy
 
 #: XLA takes over a host buffer without a copy only at this alignment.
 _ALIGNMENT = 64
@@ -44,16 +45,30 @@ class _OnDevice(Foreign):
         self._device = device
 
     def empty(self, spec: Spec, queue: Any) -> View:
-        if spec.device is not HOST:
-            return super().empty(spec, queue)
-        memory = np.empty(math.prod(spec.shape) * spec.dtype.size + _ALIGNMENT, np.uint8)
+        size = math.prod(spec.shape) * spec.dtype.size
+        if size and spec.device is not HOST:
+            return self._empty_on_gpu(spec, size, queue)
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
         offset = -memory.ctypes.data % _ALIGNMENT
         array: Any = np.ndarray(spec.shape, spec.dtype.numpy, memory, offset, spec.strides)
         return View(memory.ctypes.data + offset, spec, array)
 
+    def _empty_on_gpu(self, spec: Spec, size: int, queue: Any) -> View:
+        """A CuPy array over memory of JAX's.
+
+        XLA lets go of a buffer as soon as its last reader is queued. Its own allocator may reuse
+        the memory then, being on the same stream, but CuPy's pool would overwrite it too early.
+        """
+        with jax.ensure_compile_time_eval(), queue.as_current():
+            buffer = jax.numpy.empty(size, bool, device=self._device)  # bytes that `view` takes
+            pointer, _, owner = self.view(buffer, False)
+        cuda = cupy().cuda
+        memory = cuda.MemoryPointer(cuda.UnownedMemory(pointer, size, owner, queue.device.index), 0)
+        array = cupy().ndarray(spec.shape, spec.dtype.numpy, memory, spec.strides)
+        queue.hold(view := View(pointer, spec, array))
+        return view
+
     def result(self, array: Any, queue: Any) -> Any:
-        if not array.size:
-            array = np.empty(array.shape, array.dtype)  # CuPy would export a null pointer
         if isinstance(array, np.ndarray):
             return jax.device_put(array, self._device, may_alias=True)
         with queue.as_current():  # CuPy makes JAX's stream wait for its current one

@@ -235,6 +235,11 @@ class _OrderedQueue(GpuQueue):
             order(after=handle, then=self.ptr)
         device.release_finished()
 
+    def hold(self, view: Any) -> None:
+        """Keep a new array alive too, as its allocator knows nothing of this stream."""
+        if not capturing(self.ptr):
+            self._at_risk.append(view)
+
     def __exit__(self, *exception: object) -> None:
         try:
             if self._at_risk:

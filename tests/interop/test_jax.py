@@ -1,10 +1,14 @@
 """JAX arrays."""
 
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import cudnn_act as ca
+from tests.interop.test_producers import DLPack
+from tests.rigs import CudaRig
 from tests.support import assert_same_bits, block, normal, python
 
 
@@ -131,3 +135,49 @@ def test_a_call_on_a_named_stream_is_ordered_on_both_sides(jax, jax_gpu):
     for _ in range(20):
         x = ca.scale_shift(x + 1, bias=1.0, stream=stream)
     assert np.all(np.asarray(x) == 40)
+
+
+@pytest.mark.gpu
+def test_a_dropped_result_is_not_reused_while_jax_still_reads_it(jax, jax_gpu):
+    @jax.jit
+    def slow_sum(y):
+        return jax.lax.fori_loop(0, 200, lambda _, total: total[::-1] + y, y)
+
+    ones = jax.device_put(np.ones(1 << 24, np.float32), jax_gpu)
+    for _ in range(2):  # the first round compiles, which hides a race
+        total = slow_sum(ca.clip(ones))
+        successors = [ca.clip(ones, max=0.0) for _ in range(4)]
+        assert np.all(np.asarray(total) == 201)
+        assert not np.asarray(successors[-1]).any()
+
+
+@pytest.mark.simulated
+def test_gpu_results_and_scratch_are_jaxs_memory_and_outlive_the_kernels(jax, machine, monkeypatch):
+    """JAX has no simulated GPU, so CuPy plays its arrays and its allocator."""
+    from cudnn_act.arrays import jax_arrays
+    from cudnn_act.calls import arguments
+
+    cuda, buffers = CudaRig(), []
+
+    class Array(DLPack):
+        dtype = property(lambda self: self.array.dtype)
+
+        def devices(self):
+            return {"a GPU"}
+
+    def empty(size, dtype, device):
+        buffer = Array(cuda.cupy.empty(size, dtype))
+        buffers.append(weakref.ref(buffer))
+        return buffer
+
+    monkeypatch.setitem(arguments._BY_TYPE, Array, jax_arrays.LIBRARY)
+    monkeypatch.setattr(jax.numpy, "empty", empty)
+    monkeypatch.setattr(jax.dlpack, "from_dlpack", cuda.cupy.from_dlpack)
+    x, slope = np.full((1 << 14, 2), -1, np.float32), np.ones(2, np.float32)
+    arrays = [Array(cuda.put(array)) for array in (x, x, slope)]
+
+    total = ca.prelu.backward(*arrays, wrt="slope")
+    assert [buffer() is not None for buffer in buffers] == [True, True]
+    assert cuda.get(total).tolist() == [1 << 14] * 2
+    ca.Stream().synchronize()
+    assert [buffer() is not None for buffer in buffers] == [True, False]
