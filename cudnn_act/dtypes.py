@@ -6,6 +6,7 @@ import enum
 import functools
 from typing import Any
 
+import ml_dtypes  # noqa: F401  # teaches NumPy the name bfloat16
 import numpy as np
 
 
@@ -16,16 +17,10 @@ class DType(enum.StrEnum):
     FLOAT64 = "float64"
     BOOL = "bool"
 
-    @functools.cached_property
-    def size(self) -> int:
-        """Bytes per element."""
-        return 1 if self is DType.BOOL else int(self.value[-2:]) // 8
-
-    @functools.cached_property
-    def numpy(self) -> np.dtype[Any]:
-        if self is DType.BFLOAT16:
-            import ml_dtypes  # noqa: F401  # teaches NumPy the name
-        return np.dtype(self.value)
+    def __init__(self, name: str) -> None:
+        #: Bytes per element.
+        self.size = 1 if name == "bool" else int(name[-2:]) // 8
+        self.numpy: np.dtype[Any] = np.dtype(name)
 
 
 def refusal(name: str, remedy: str = "x.astype('float32')") -> TypeError:

@@ -21,6 +21,7 @@ _ALIASES = {
     "absval": "abs",
     "bnll": "softplus",
     "channelsprelu": "prelu",
+    "geluapproximation": "gelu",
     "pow": "power",
     "scale": "scaleshift",
     "min": "minimum",
@@ -44,6 +45,8 @@ class Layer(FixedOp):
     def __init__(self, name: str, **parameters: Any) -> None:
         op = _find(name)
         inputs = op._definition.required
+        if normalise(name) == "geluapproximation":
+            parameters.setdefault("approximate", "tanh")
         if op in _WEIGHTED:
             given = [key for key in _WEIGHTS if parameters.get(key) is not None]
             inputs = 1 if given or op is ops.prelu else 2

@@ -11,7 +11,7 @@ from typing import Any
 
 from cudnn_act.arrays.base import Detour, Shape, View
 from cudnn_act.arrays.torch_compiler import untraced
-from cudnn_act.calls.arguments import gather, view_of
+from cudnn_act.calls.arguments import gather, refuse_copies, view_of
 from cudnn_act.calls.backward import plan_backward
 from cudnn_act.calls.definition import NUMBER, Definition
 from cudnn_act.calls.forward import plan_forward
@@ -86,7 +86,9 @@ class Op:
     ) -> Plan:
         """Check, compile and configure this call once, without touching ``out``."""
         values = self._definition.arguments(args, kwargs)
-        return Plan(*self._without_running("bind", values, out, backend), out, stream)
+        found = self._without_running("bind", values, out, backend)
+        refuse_copies(self._definition, values)
+        return Plan(*found, out, stream)
 
     @untraced
     def explain(

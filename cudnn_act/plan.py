@@ -32,7 +32,7 @@ class Plan(Unique):
             raise TypeError("a plan rewrites its result, which a JAX array forbids; pass an out=")
         pointers = [view.pointer for view in views]
         scalars = recipe.check(pointers, numbers)
-        launches = recipe.launches
+        launches = recipe.launches()
         with recipe.device.borrow(views, stream) as queue:
             self._views = views + recipe.allocate(pointers, queue)
             self._launches = [

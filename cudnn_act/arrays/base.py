@@ -46,6 +46,10 @@ class Library:
         """Describe ``array``, or refuse it. May raise ``Detour``."""
         raise NotImplementedError
 
+    def is_copied(self, array: Any) -> bool:
+        """Whether ``view`` describes a converted copy, which later writes to ``array`` miss."""
+        return False
+
     def empty(self, spec: Spec, queue: Any) -> View:
         """Allocate a dense array for work on ``queue``."""
         raise NotImplementedError

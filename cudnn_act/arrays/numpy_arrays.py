@@ -17,7 +17,7 @@ from cudnn_act.devices.base import HOST
 _word_at = ctypes.c_size_t.from_address
 _DATA_OFFSET = object.__basicsize__
 
-_NATIVE = {np.dtype(name): dtypes.DType(name) for name in ("float16", "float32", "float64", "bool")}
+_NATIVE = {dtype.numpy: dtype for dtype in dtypes.DType}
 
 
 class NumPy(Library):
@@ -30,6 +30,9 @@ class NumPy(Library):
             raise read_only()
         spec = make(Spec, (self, HOST, dtype, array.shape, array.strides))
         return make(View, (_word_at(id(array) + _DATA_OFFSET).value, spec, array))
+
+    def is_copied(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and not array.dtype.isnative
 
     def empty(self, spec: Spec, queue: Any) -> View:
         array: Any = np.ndarray(spec.shape, spec.dtype.numpy, None, 0, spec.strides)

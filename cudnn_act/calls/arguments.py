@@ -82,6 +82,16 @@ def gather(
     return key, views, scalars
 
 
+def refuse_copies(definition: Definition, values: Sequence[Any]) -> None:
+    for name, value in zip(definition.names, values, strict=True):
+        library = _classify(value)
+        if isinstance(library, Library) and library.is_copied(value):
+            raise ValueError(
+                f"{name} has to be converted, so a plan would not see later changes to it; "
+                "bind a plain copy in the native byte order"
+            )
+
+
 def view_of(value: object, name: str, write: bool = False) -> View:
     """An argument that has to be an array."""
     library = _BY_TYPE.get(type(value)) or _classify(value)

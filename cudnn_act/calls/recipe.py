@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -75,13 +74,16 @@ class Recipe:
         self._missing = slots.specs[slots.given :]
         self.validate = validate
         self._scalars: Memo[bytes, list[Any]] = Memo(64)
+        self._launches: list[Launch] | None = None
         self._pack: Callable[..., bytes] | None = None
         self._hazards = list(self._find_hazards([s for s in results if s < slots.given]))
         self._harmless: Memo[tuple[int, int, int], bool] = Memo(64)
 
-    @functools.cached_property
     def launches(self) -> list[Launch]:
-        return [step.prepare() for step in self.steps]
+        # Not a cached_property: before Python 3.12 that holds a lock which a fork can inherit.
+        if self._launches is None:
+            self._launches = [step.prepare() for step in self.steps]
+        return self._launches
 
     def run(self, views: list[View], numbers: list[Any], stream: object, native: Any) -> list[Any]:
         """Launch, and return the results. ``native`` is a descriptor's own cuDNN descriptor."""
@@ -89,7 +91,7 @@ class Recipe:
         scalars = self.check(pointers, numbers)
         if native is not None and self.choice[0] == "cudnn":
             scalars = [native] * len(scalars)
-        launches = self.launches
+        launches = self._launches or self.launches()
         with self.device.submit(views, stream) as queue:
             if self._missing:
                 views = views + self.allocate(pointers, queue)

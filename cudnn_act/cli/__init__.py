@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Sequence
 
 import cudnn_act
-from cudnn_act.cli import fuse, info
+from cudnn_act.cli import check, fuse, info
 
-_COMMANDS = (info, fuse)
+_COMMANDS = (info, check, fuse)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

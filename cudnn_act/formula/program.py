@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ class Program:
     inputs: int
     uniforms: int
 
-    @functools.cached_property
+    @property
     def flops(self) -> int:
         return sum(_FLOPS.get(instruction.op, 0) for instruction in self.instructions)
 

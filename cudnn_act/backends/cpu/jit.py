@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import weakref
 from typing import Any, NamedTuple
 
 from cudnn_act.errors import BackendUnavailableError
@@ -90,12 +91,17 @@ def _linker() -> Any:
 
 
 _serial = itertools.count()
+#: Code that is no longer used. Collection can happen anywhere, also while another thread forks,
+#: so LLVM is only told under the build lock, when the next object is linked.
+_unused: list[Any] = []
 
 
 class Code:
-    """An object file, linked into this process. Its memory is freed with this object."""
+    """An object file, linked into this process. It stays there as long as this object."""
 
     def __init__(self, image: bytes, entry: str) -> None:
+        _unused.clear()
         builder = llvm().JITLibraryBuilder().add_object_img(image).add_current_process()
-        self._library = builder.export_symbol(entry).link(_linker(), f"{entry}{next(_serial)}")
-        self.address: int = self._library[entry]
+        library = builder.export_symbol(entry).link(_linker(), f"{entry}{next(_serial)}")
+        self.address: int = library[entry]
+        weakref.finalize(self, _unused.append, library)

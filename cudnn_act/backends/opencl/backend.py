@@ -49,7 +49,7 @@ class _Launch(Launch):
 
 class OpenCL(Backend):
     def check(self) -> str:
-        return f"pyopencl {pyopencl().VERSION_TEXT}, {driver.working_device()}"
+        return f"pyopencl {pyopencl().VERSION_TEXT}, {driver.describe(driver.working_device())}"
 
     def source(self, task: Task) -> str:
         return print_module(module_of(task))

@@ -51,16 +51,20 @@ class Kernel:
             queue.enqueue(kernel, items + -items % group, group)
 
 
-def working_device() -> str:
-    """The name of a device that runs a kernel. Raises ``BackendUnavailableError`` if none does."""
-    name, problem = _search()
-    if name is None:
+def describe(device: Any) -> str:
+    return f"{device.name.strip()} ({device.platform.name.strip()})"
+
+
+def working_device() -> Any:
+    """A device that runs a kernel. Raises ``BackendUnavailableError`` if none does."""
+    device, problem = _search()
+    if device is None:
         raise BackendUnavailableError(f"{problem}; {_INSTALL}")
-    return name
+    return device
 
 
 @built_once(1)
-def _search() -> tuple[str | None, str]:
+def _search() -> tuple[Any, str]:
     """Some drivers list a device that they cannot compile for, so only a result counts."""
     cl = pyopencl()
     try:
@@ -74,13 +78,13 @@ def _search() -> tuple[str | None, str]:
         except cl.Error:
             continue
         for device in devices:
-            name = f"{device.name.strip()} ({platform.name.strip()})"
             try:
                 _probe(device)
             except (cl.Error, Error) as error:
-                problem = f"{name} cannot run a kernel ({str(error).strip().splitlines()[0]})"
+                reason = str(error).strip().splitlines()[0]
+                problem = f"{describe(device)} cannot run a kernel ({reason})"
             else:
-                return name, ""
+                return device, ""
     return None, problem
 
 

@@ -1,0 +1,972 @@
+# Written by tools/stubs.py.
+# mypy: disable-error-code="override"
+from typing import Any, Literal, SupportsFloat
+
+from cudnn_act.op import Op
+from cudnn_act.plan import Explanation, Plan
+
+__all__ = [
+    "abs",
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "ceil",
+    "celu",
+    "clip",
+    "clipped_relu",
+    "cos",
+    "cosh",
+    "elu",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "fma",
+    "geglu",
+    "gelu",
+    "glu",
+    "hardsigmoid",
+    "hardswish",
+    "identity",
+    "leaky_relu",
+    "log",
+    "log1p",
+    "logsigmoid",
+    "maximum",
+    "minimum",
+    "mish",
+    "power",
+    "prelu",
+    "reciprocal",
+    "reglu",
+    "relu",
+    "relu6",
+    "round",
+    "scale_shift",
+    "selu",
+    "shrink",
+    "sigmoid",
+    "sign",
+    "silu",
+    "sin",
+    "sinh",
+    "softplus",
+    "softsign",
+    "sqrt",
+    "swiglu",
+    "swish",
+    "tan",
+    "tanh",
+    "thresholded_relu",
+    "where",
+]
+
+class _LikeAbs(Op):
+    def __call__(
+        self, x: Any, *, out: Any = None, stream: object = None, backend: str | None = None
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self, x: Any, *, out: Any = None, stream: object = None, backend: str | None = None
+    ) -> Plan: ...
+    def explain(
+        self, x: Any, *, out: Any = None, stream: object = None, backend: str | None = None
+    ) -> Explanation: ...
+
+class _LikeCelu(Op):
+    def __call__(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 1.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        alpha: SupportsFloat = 1.0,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 1.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 1.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeClip(Op):
+    def __call__(
+        self,
+        x: Any,
+        min: SupportsFloat = ...,
+        max: SupportsFloat = ...,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        min: SupportsFloat = ...,
+        max: SupportsFloat = ...,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        min: SupportsFloat = ...,
+        max: SupportsFloat = ...,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        min: SupportsFloat = ...,
+        max: SupportsFloat = ...,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeClippedRelu(Op):
+    def __call__(
+        self,
+        x: Any,
+        ceiling: SupportsFloat = 6.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        ceiling: SupportsFloat = 6.0,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        ceiling: SupportsFloat = 6.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        ceiling: SupportsFloat = 6.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeExp(Op):
+    def __call__(
+        self,
+        x: Any,
+        scale: SupportsFloat = 1.0,
+        shift: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        scale: SupportsFloat = 1.0,
+        shift: SupportsFloat = 0.0,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        scale: SupportsFloat = 1.0,
+        shift: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        scale: SupportsFloat = 1.0,
+        shift: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeFma(Op):
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        c: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        a: Any,
+        b: Any,
+        c: Any,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        a: Any,
+        b: Any,
+        c: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        a: Any,
+        b: Any,
+        c: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeGeglu(Op):
+    def __call__(
+        self,
+        gate: Any,
+        up: Any,
+        approximate: Literal["none", "tanh"] = "none",
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        gate: Any,
+        up: Any,
+        approximate: Literal["none", "tanh"] = "none",
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        gate: Any,
+        up: Any,
+        approximate: Literal["none", "tanh"] = "none",
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        gate: Any,
+        up: Any,
+        approximate: Literal["none", "tanh"] = "none",
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeGelu(Op):
+    def __call__(
+        self,
+        x: Any,
+        approximate: Literal["none", "tanh"] = "none",
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        approximate: Literal["none", "tanh"] = "none",
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        approximate: Literal["none", "tanh"] = "none",
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        approximate: Literal["none", "tanh"] = "none",
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeGlu(Op):
+    def __call__(
+        self,
+        gate: Any,
+        up: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        gate: Any,
+        up: Any,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        gate: Any,
+        up: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        gate: Any,
+        up: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeHardsigmoid(Op):
+    def __call__(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 0.2,
+        beta: SupportsFloat = 0.5,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        alpha: SupportsFloat = 0.2,
+        beta: SupportsFloat = 0.5,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 0.2,
+        beta: SupportsFloat = 0.5,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 0.2,
+        beta: SupportsFloat = 0.5,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeLeakyRelu(Op):
+    def __call__(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 0.01,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        alpha: SupportsFloat = 0.01,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 0.01,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 0.01,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeMaximum(Op):
+    def __call__(
+        self, a: Any, b: Any, *, out: Any = None, stream: object = None, backend: str | None = None
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        a: Any,
+        b: Any,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self, a: Any, b: Any, *, out: Any = None, stream: object = None, backend: str | None = None
+    ) -> Plan: ...
+    def explain(
+        self, a: Any, b: Any, *, out: Any = None, stream: object = None, backend: str | None = None
+    ) -> Explanation: ...
+
+class _LikePower(Op):
+    def __call__(
+        self,
+        x: Any,
+        exponent: SupportsFloat = 1.0,
+        scale: SupportsFloat = 1.0,
+        shift: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        exponent: SupportsFloat = 1.0,
+        scale: SupportsFloat = 1.0,
+        shift: SupportsFloat = 0.0,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        exponent: SupportsFloat = 1.0,
+        scale: SupportsFloat = 1.0,
+        shift: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        exponent: SupportsFloat = 1.0,
+        scale: SupportsFloat = 1.0,
+        shift: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikePrelu(Op):
+    def __call__(
+        self,
+        x: Any,
+        slope: Any,
+        axis: int = 1,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        slope: Any,
+        axis: int = 1,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        slope: Any,
+        axis: int = 1,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        slope: Any,
+        axis: int = 1,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeScaleShift(Op):
+    def __call__(
+        self,
+        x: Any,
+        weights: Any = None,
+        bias: Any = None,
+        axis: int = 1,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        weights: Any = None,
+        bias: Any = None,
+        axis: int = 1,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        weights: Any = None,
+        bias: Any = None,
+        axis: int = 1,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        weights: Any = None,
+        bias: Any = None,
+        axis: int = 1,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeSelu(Op):
+    def __call__(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 1.6732632423543772,
+        gamma: SupportsFloat = 1.0507009873554805,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        alpha: SupportsFloat = 1.6732632423543772,
+        gamma: SupportsFloat = 1.0507009873554805,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 1.6732632423543772,
+        gamma: SupportsFloat = 1.0507009873554805,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        alpha: SupportsFloat = 1.6732632423543772,
+        gamma: SupportsFloat = 1.0507009873554805,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeShrink(Op):
+    def __call__(
+        self,
+        x: Any,
+        lambd: SupportsFloat = 0.5,
+        bias: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        lambd: SupportsFloat = 0.5,
+        bias: SupportsFloat = 0.0,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        lambd: SupportsFloat = 0.5,
+        bias: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        lambd: SupportsFloat = 0.5,
+        bias: SupportsFloat = 0.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeSoftplus(Op):
+    def __call__(
+        self,
+        x: Any,
+        beta: SupportsFloat = 1.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        beta: SupportsFloat = 1.0,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: Any,
+        beta: SupportsFloat = 1.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: Any,
+        beta: SupportsFloat = 1.0,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeWhere(Op):
+    def __call__(
+        self,
+        condition: Any,
+        a: Any,
+        b: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Any,
+        /,
+        condition: Any,
+        a: Any,
+        b: Any,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        condition: Any,
+        a: Any,
+        b: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        condition: Any,
+        a: Any,
+        b: Any,
+        *,
+        out: Any = None,
+        stream: object = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+abs: _LikeAbs
+"""The absolute value."""
+acos: _LikeAbs
+"""The inverse cosine."""
+acosh: _LikeAbs
+"""The inverse hyperbolic cosine."""
+asin: _LikeAbs
+"""The inverse sine."""
+asinh: _LikeAbs
+"""The inverse hyperbolic sine."""
+atan: _LikeAbs
+"""The inverse tangent."""
+atanh: _LikeAbs
+"""The inverse hyperbolic tangent."""
+ceil: _LikeAbs
+"""The smallest integer not below ``x``."""
+celu: _LikeCelu
+"""Continuously differentiable ELU: ``x`` if ``x > 0``, else ``alpha * expm1(x / alpha)``."""
+clip: _LikeClip
+"""``x`` limited to ``[min, max]``. Where ``min > max``, ``max`` wins."""
+clipped_relu: _LikeClippedRelu
+"""ReLU with a ceiling: ``min(max(x, 0), ceiling)``."""
+cos: _LikeAbs
+"""The cosine."""
+cosh: _LikeAbs
+"""The hyperbolic cosine."""
+elu: _LikeCelu
+"""Exponential linear unit: ``x`` if ``x > 0``, else ``alpha * expm1(x)``."""
+erf: _LikeAbs
+"""The error function."""
+exp: _LikeExp
+"""``e ** (scale * x + shift)``."""
+expm1: _LikeAbs
+"""``exp(x) - 1``, accurate near 0."""
+floor: _LikeAbs
+"""The largest integer not above ``x``."""
+fma: _LikeFma
+"""``a * b + c``, rounded once."""
+geglu: _LikeGeglu
+"""``gelu(gate, approximate) * up``."""
+gelu: _LikeGelu
+"""Gaussian error linear unit: ``x * Phi(x)``, or with ``"tanh"`` the usual approximation."""
+glu: _LikeGlu
+"""``sigmoid(gate) * up``."""
+hardsigmoid: _LikeHardsigmoid
+"""``clip(fma(alpha, x, beta), 0, 1)``. The defaults are ONNX's; torch has ``alpha=1/6``."""
+hardswish: _LikeAbs
+"""``x * relu6(x + 3) / 6``."""
+identity: _LikeAbs
+"""``x``, unchanged."""
+leaky_relu: _LikeLeakyRelu
+"""``x`` if ``x > 0``, else ``alpha * x``."""
+log: _LikeAbs
+"""The natural logarithm."""
+log1p: _LikeAbs
+"""``log(1 + x)``, accurate near 0."""
+logsigmoid: _LikeAbs
+"""``log(sigmoid(x))``."""
+maximum: _LikeMaximum
+"""The larger of the two, or NaN if either is."""
+minimum: _LikeMaximum
+"""The smaller of the two, or NaN if either is."""
+mish: _LikeAbs
+"""``x * tanh(softplus(x))``."""
+power: _LikePower
+"""``(scale * x + shift) ** exponent``."""
+prelu: _LikePrelu
+"""``x`` if ``x > 0``, else ``x * slope``, with a channel array as in ``scale_shift``."""
+reciprocal: _LikeAbs
+"""``1 / x``."""
+reglu: _LikeGlu
+"""``relu(gate) * up``."""
+relu: _LikeAbs
+"""Rectified linear unit: ``max(x, 0)``."""
+relu6: _LikeAbs
+"""``min(max(x, 0), 6)``."""
+round: _LikeAbs
+"""The nearest integer, and the even one for a tie."""
+scale_shift: _LikeScaleShift
+"""``fma(x, weights, bias)`` with channel arrays, of which one may be absent."""
+selu: _LikeSelu
+"""Scaled ELU, for self-normalising networks: ``gamma * elu(x, alpha)``."""
+shrink: _LikeShrink
+"""``x + bias`` if ``x < -lambd``, ``x - bias`` if ``x > lambd``, else 0."""
+sigmoid: _LikeAbs
+"""The logistic function: ``1 / (1 + exp(-x))``."""
+sign: _LikeAbs
+"""-1, 0 or 1, and NaN for NaN."""
+silu: _LikeAbs
+"""Sigmoid linear unit: ``x * sigmoid(x)``."""
+sin: _LikeAbs
+"""The sine."""
+sinh: _LikeAbs
+"""The hyperbolic sine."""
+softplus: _LikeSoftplus
+"""``log1p(exp(beta * x)) / beta``, exact for large ``x`` without a threshold."""
+softsign: _LikeAbs
+"""``x / (1 + |x|)``."""
+sqrt: _LikeAbs
+"""The square root."""
+swiglu: _LikeGlu
+"""``silu(gate) * up``. The two may be halves of one projection, and are not copied."""
+swish: _LikeCelu
+"""``x * sigmoid(alpha * x)``. With ``alpha=1.702`` it is QuickGELU."""
+tan: _LikeAbs
+"""The tangent."""
+tanh: _LikeAbs
+"""The hyperbolic tangent."""
+thresholded_relu: _LikeCelu
+"""``x`` if ``x > alpha``, else 0."""
+where: _LikeWhere
+"""``a`` where ``condition`` holds, else ``b``. The other one adds exactly 0 to a gradient."""
