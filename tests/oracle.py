@@ -110,6 +110,11 @@ def _mish_slope(x):
     return t + x * special.expit(x) / np.cosh(np.minimum(_softplus(x), 300)) ** 2
 
 
+def _hardsigmoid_slope(x, p):
+    line = p(p(0.2) * x.astype(np.longdouble) + 0.5)  # rounded once, as by an fma
+    return p(0.2) * ((line > 0) & (line < 1))
+
+
 def _tanh_gelu_slope(x):
     growth = np.sqrt(8 / np.pi) * (1 + 3 * 0.044715 * x * x)
     return special.expit(_cubic(x)) + x * growth * _bell(_cubic(x))
@@ -125,7 +130,7 @@ SLOPES = {
     "leaky_relu": lambda x, p: np.where(x > 0, 1, p(0.01)),
     "thresholded_relu": lambda x, p: x > 1,
     "shrink": lambda x, p: np.abs(x) > 0.5,
-    "hardsigmoid": lambda x, p: p(0.2) * ((p(0.2) * x + 0.5 > 0) & (p(p(0.2) * x + 0.5) < 1)),
+    "hardsigmoid": _hardsigmoid_slope,
     "hardswish": lambda x, p: np.where(x <= -3, 0, np.where(x >= 3, 1, (2 * x + 3) / 6)),
     "elu": lambda x, p: np.exp(np.minimum(x, 0)),
     "celu": lambda x, p: np.exp(np.minimum(x, 0)),

@@ -1,0 +1,188 @@
+"""Descriptors on every device, the choice of cuDNN, and `cudnn_act.compat`."""
+
+import concurrent.futures
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cudnn_act as ca
+from cudnn_act import compat
+from tests import oracle
+from tests.support import assert_same_bits, normal
+
+NATIVE = {"relu": (), "clipped_relu": (1.5,), "tanh": (), "sigmoid": (), "elu": (0.7,)}
+X = normal((3, 5, 7))
+
+
+def assert_close(got, want):
+    eps = float(np.finfo(want.dtype).eps)
+    np.testing.assert_allclose(got, want, rtol=16 * eps, atol=16 * eps, strict=True)
+
+
+@pytest.mark.parametrize("mode", ca.ActivationMode)
+def test_a_descriptor_is_its_op(mode):
+    op = getattr(ca, mode)
+    with ca.ActivationDescriptor(mode) as act:
+        assert act.is_native == (mode in {*NATIVE, "identity"})
+        assert act.is_native or act.handle is None
+        assert_same_bits(act(X), op(X))
+        assert_same_bits(act.backward(X, X, act(X)), op.backward(X, X))
+
+
+@pytest.mark.parametrize("name", ["thresholded_relu", "ThresholdedReLU", "THRESHOLDED_RELU"])
+def test_a_mode_is_named_in_any_case(name):
+    act = ca.ActivationDescriptor(name, 2.0)
+    assert act.mode is ca.ActivationMode.THRESHOLDED_RELU
+    assert repr(act) == "<ca.ActivationDescriptor thresholded_relu, alpha=2.0>"
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "error", "message"),
+    [
+        (("rellu",), {}, ValueError, "no activation mode 'rellu'; choose from identity, relu"),
+        ((1,), {}, TypeError, "mode must be"),
+        (("celu", 0), {}, ValueError, "alpha"),
+        (("relu", 1.0), {}, TypeError, "too many"),
+        (("elu",), {"ceiling": 1}, TypeError, "ceiling"),
+        (("elu", np.ones(1)), {}, TypeError, "must be a number"),
+        (("relu",), {"propagate_nan": "no"}, TypeError, "propagate_nan"),
+    ],
+)
+def test_a_bad_descriptor_is_refused_at_once(args, options, error, message):
+    with pytest.raises(error, match=message):
+        ca.ActivationDescriptor(*args, **options)
+
+
+@pytest.mark.parametrize("mode", ["relu", "selu"])
+def test_use_after_close_raises_and_writes_nothing(mode):
+    out = np.zeros_like(X)
+    with ca.ActivationDescriptor(mode) as act:
+        pass
+    for use in act.__enter__, lambda: act.handle, lambda: act(X, out), lambda: act.backward(X, X):
+        with pytest.raises(ca.ClosedError, match="ActivationDescriptor is closed"):
+            use()
+    assert not out.any()
+
+
+@pytest.mark.parametrize("mode", ["relu", "clipped_relu"])
+def test_not_propagating_maps_nan_to_zero_on_every_backend(rig, mode):
+    x, act = np.float32([np.nan, -1, 2]), ca.ActivationDescriptor(mode, propagate_nan=False)
+    assert rig.get(act(rig.put(x))).tolist() == rig.run(act, x).tolist() == [0, 0, 2]
+    assert rig.run(act.backward, np.ones_like(x), x).tolist() == [0, 0, 1]
+    assert np.isnan(rig.get(ca.ActivationDescriptor(mode)(rig.put(x)))[0])
+
+
+@pytest.mark.parametrize("mode", NATIVE)
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_cudnn_runs_the_native_modes_and_their_gradients(cuda, libcudnn, mode, dtype):
+    op, parameters = getattr(ca, mode), NATIVE[mode]
+    host, dy = X.astype(dtype).transpose(0, 2, 1), normal(X.shape, dtype, 1).transpose(0, 2, 1) / 4
+    x, act = cuda.put(host), ca.ActivationDescriptor(mode, *parameters)
+    assert op.explain(x, *parameters).backend == "cudnn"
+    y, slope = act(x), op.backward(dy, host, *parameters)
+    for result in y, op(x, *parameters), op.bind(x, *parameters)():
+        assert_close(cuda.get(result), op(host, *parameters))
+    assert_close(cuda.get(act.backward(cuda.put(dy), x, y, backend="cudnn")), slope)
+    assert_close(cuda.run(op.backward, dy, host, *parameters, backend="cudnn"), slope)
+    gradient = cuda.put(dy)
+    assert_close(cuda.get(act.backward(gradient, x, y, out=gradient)), slope)
+    assert_close(cuda.get(act.backward(cuda.put(dy), x, y, out=x)), slope)
+
+
+def test_cudnn_runs_in_place_and_at_odd_offsets(cuda, libcudnn):
+    host = normal(1003, np.float16)
+    x = cuda.put(host)
+    ca.relu(x[1:-1], out=x[1:-1], backend="cudnn")
+    host[1:-1] = np.maximum(host[1:-1], 0)
+    np.testing.assert_array_equal(cuda.get(x), host)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "reason"),
+    [
+        (ca.identity, X, "no kernel for identity"),
+        (ca.celu, X, "no kernel for celu"),
+        (ca.relu, X.astype(ml_dtypes.bfloat16), "float16"),
+        (ca.relu, X[:, :4], "dense"),
+        (ca.relu, X[::-1], "dense"),
+    ],
+)
+def test_what_cudnn_cannot_take_goes_to_a_kernel_or_raises_if_it_is_named(
+    cuda, libcudnn, op, x, reason
+):
+    report = op.explain(cuda.put(x))
+    assert report.backend == "cuda"
+    assert reason in report.reason
+    assert_same_bits(cuda.get(op(cuda.put(x))), op(x))
+    with pytest.raises(ValueError, match=reason):
+        op(cuda.put(x), backend="cudnn")
+
+
+def test_cudnn_gets_fewer_than_2_to_the_31_elements_and_never_none(cuda, libcudnn):
+    memory = cuda.cupy.cuda.UnownedMemory(1 << 40, 1 << 34, None, 0)
+    for count, backend in (2**31 - 1, "cudnn"), (2**31, "cuda"), (2**32 + 5, "cuda"):
+        x = cuda.cupy.ndarray(count, "f2", cuda.cupy.cuda.MemoryPointer(memory, 0))
+        assert ca.relu.explain(x).backend == backend
+    assert cuda.run(ca.relu, X[:0], backend="cudnn").shape == (0, 5, 7)
+
+
+@pytest.mark.simulated
+def test_a_gradient_goes_to_cudnn_only_when_given_y(machine, libcudnn):
+    from tests.rigs import CudaRig
+
+    act, x = ca.ActivationDescriptor("tanh"), CudaRig().put(X)
+    y = act(x)
+    act.backward(x, x), ca.tanh.backward(x, x), act.backward(x, x, y)
+    names = [name for name, _, _ in machine.launches]
+    assert names == ["cudnnActivationForward", "wide", "wide", "cudnnActivationBackward"]
+
+
+def test_each_thread_has_a_cudnn_handle_of_its_own(cuda, libcudnn):
+    from cudnn_act.backends.cudnn.resources import handle
+
+    act, x = ca.ActivationDescriptor("relu"), cuda.put(X)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        y, theirs = pool.submit(lambda: (act(x), handle(0))).result()
+        assert theirs != handle(0) == handle(0)
+    np.testing.assert_array_equal(cuda.get(y), np.maximum(X, 0))
+
+
+@pytest.mark.parametrize("mode", [*NATIVE, "identity"])
+def test_cupys_old_functions_work_again(rig, mode):
+    constant, parameters = getattr(compat, f"CUDNN_ACTIVATION_{mode.upper()}"), NATIVE.get(mode, ())
+    op, x, dy = getattr(ca, mode), rig.put(X), normal(X.shape, seed=1) / 4
+    y = compat.activation_forward(x, constant, *parameters)
+    assert_close(rig.get(y), op(X, *parameters))
+    dx = compat.activation_backward(x, y, rig.put(dy), constant, *parameters)
+    assert_close(rig.get(dx), op.backward(dy, X, *parameters))
+
+
+def test_cupys_old_functions_hide_nan_and_refuse_an_unknown_mode():
+    assert compat.activation_forward(np.array([np.nan]), compat.CUDNN_ACTIVATION_RELU) == 0
+    with pytest.raises(ValueError, match="CUDNN_ACTIVATION_"):
+        compat.activation_forward(X, 17)
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+@pytest.mark.parametrize("mode", ["celu", "selu", "hardsigmoid", "thresholded_relu"])
+def test_the_fallback_modes_run_in_place_in_every_dtype(cuda, mode, dtype):
+    host = X.astype(dtype)
+    x = cuda.put(host)
+    assert ca.ActivationDescriptor(mode)(x, out=x) is x
+    assert_same_bits(cuda.get(x), getattr(ca, mode)(host))
+
+
+def test_onnxs_published_cases_for_the_fallback_modes(rig, need):
+    ops = {"Celu": ca.celu, "HardSigmoid": ca.hardsigmoid, "Selu": ca.selu}
+    ops["ThresholdedRelu"] = ca.thresholded_relu
+    ran = 0
+    for case in need("onnx.backend.test.loader").load_model_tests(kind="node"):
+        nodes = case.model.graph.node if case.model else ()
+        if len(nodes) == 1 and nodes[0].op_type in ops:
+            (((x,), (y,)),) = case.data_sets
+            got = rig.run(ops[nodes[0].op_type], x, **{a.name: a.f for a in nodes[0].attribute})
+            rtol = max(case.rtol, float(ml_dtypes.finfo(y.dtype).eps))
+            np.testing.assert_allclose(got.astype("f8"), y.astype("f8"), rtol, case.atol)
+            ran += 1
+    assert ran >= 10

@@ -1,0 +1,39 @@
+"""A GPU gives the CPU's bits for every float32 input. The simulated device rehearses a sample."""
+
+import numpy as np
+import pytest
+
+import cudnn_act as ca
+from cudnn_act.formula import elementary
+from tests import oracle
+from tests.support import assert_same_bits, op_named
+
+SHARDS, CHUNK = 16, 1 << 25
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_every_activation_on_every_float32(cuda, request, shard):
+    step = 1 << 16 | 1 if request.config.simulating else 1
+    first, last = (n * (1 << 32) // SHARDS for n in (shard, shard + 1))
+    for start in range(first, last, CHUNK * step):
+        x = np.arange(start, min(start + CHUNK * step, last), step, dtype=np.uint32).view(
+            np.float32
+        )
+        there, want = cuda.put(x), np.empty_like(x)
+        for name in oracle.ACTIVATIONS:
+            op, rest = op_named(name)
+            got = cuda.get(op(there, *rest, backend="cuda"))
+            if not np.array_equal(got.view("u4"), op(x, *rest, out=want).view("u4")):  # quicker
+                assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("exponent", [-126, 0, 125])
+def test_the_short_reciprocal_is_correctly_rounded_for_every_mantissa(cuda, exponent):
+    d = (np.arange(1 << 23, dtype=np.uint32) + np.uint32(exponent + 127 << 23)).view(np.float32)
+    assert_same_bits(cuda.run(ca.fuse(elementary.reciprocal), d), 1 / d)
+
+
+def test_the_short_quotient_is_correctly_rounded(cuda):
+    d = (np.arange(1 << 23, dtype=np.uint32) + np.uint32(127 << 23)).view(np.float32)
+    n = np.random.default_rng(0).permutation(d) * np.float32(2.0**-90)
+    assert_same_bits(cuda.run(ca.fuse(elementary.quotient), n, d), n / d)

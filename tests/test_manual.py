@@ -1,0 +1,35 @@
+"""Every Python snippet of the manual and every example runs, and every link leads somewhere."""
+
+import re
+import runpy
+
+import pytest
+
+from tests.support import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+#: The others are run by the tests of their subject.
+EXAMPLES = ("demo", "batch_norm_block", "swiglu_halves", "custom_activation")
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if SNIPPET.search(p.read_text())], ids=lambda p: p.name
+)
+def test_the_snippets_of_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(SNIPPET.findall(page.read_text())))
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs(name):
+    done = python(f"import runpy; runpy.run_path('examples/{name}.py', run_name='__main__')")
+    assert done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text()):
+        assert (page.parent / target).exists(), target
