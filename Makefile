@@ -1,0 +1,54 @@
+PYTHON ?= python3
+
+# `make demo` has an environment of its own, with the GPU extra only where there is a driver.
+DEMO_EXTRA := $(shell $(PYTHON) -c "import ctypes; ctypes.CDLL('libcuda.so.1'); print('[cu12]')" 2>/dev/null)
+
+.PHONY: demo test lint packaging stress accuracy bench generated gpu-report clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable ".$(DEMO_EXTRA)"
+	touch $@
+
+.venv/ready: pyproject.toml tools/install.py
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m tools.install
+	touch $@
+
+# With a GPU, the first run uses it and the second covers the simulated device.
+test: .venv/ready
+	.venv/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(if $(DEMO_EXTRA),.venv/bin/pytest -q -n auto --maxprocesses 8 --simulate -m "simulated and not slow")
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
+
+packaging: .venv/ready
+	.venv/bin/pytest -q -m packaging tests/test_packaging.py
+
+stress: .venv/ready
+	.venv/bin/pytest -q -m slow --real-nvrtc
+
+accuracy: .venv/ready
+	.venv/bin/python -m tools.accuracy $(NAMES)
+
+bench: .venv/ready
+	.venv/bin/python -m benchmarks $(SECTIONS)
+
+# The op reference, its gallery and the type stubs.
+generated: .venv/ready
+	.venv/bin/python -m tools.reference
+	.venv/bin/python -m tools.stubs
+
+# Uses the Python on PATH as it is: no environment, no install, no network.
+gpu-report:
+	$(PYTHON) -m tools.gpu_report $(OUT) $(if $(SIMULATE),--simulate)
+
+clean:
+	rm -rf .venv .venv-demo build dist

@@ -1,0 +1,213 @@
+"""The CPU backend against torch, onnxruntime, OpenCV and NumPy. Each section yields rows."""
+
+import functools
+import statistics
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import cudnn_act as ca
+from benchmarks import peers, workloads
+from benchmarks.peers import as_tensor
+from benchmarks.timing import assert_agrees, race, random
+from tests.oracle import ACTIVATIONS
+
+CORES = ca.get_num_threads()
+IN_CACHE, LARGE = 1 << 18, 1 << 25
+PEERS = {
+    "torch": peers.torch_eager,
+    "onnxruntime": peers.onnxruntime,
+    "OpenCV": peers.opencv,
+    "NumPy": peers.numpy,
+}
+
+
+def use_threads(count):
+    ca.set_num_threads(count)
+    torch.set_num_threads(count)
+
+
+def as_array(result):
+    return result.detach().float().numpy() if isinstance(result, torch.Tensor) else result
+
+
+def checked_race(contenders, exempt=(), **options):
+    want = np.array(as_array(contenders["ours"]()))
+    for name, run in contenders.items():
+        if run is not None and name not in ("copy", *exempt):
+            assert_agrees(name, as_array(run()), want)
+    return race(contenders, **options)
+
+
+def copier(x, out, threads):
+    """The limit: the faster of the C library's copy and torch's threaded one."""
+    options = {
+        "memcpy": lambda: np.copyto(out, x),
+        "torch": functools.partial(as_tensor(out).copy_, as_tensor(x)),
+    }
+    if threads > 1:
+        from concurrent.futures import ThreadPoolExecutor
+
+        pool, parts = ThreadPoolExecutor(threads), [np.array_split(a, threads) for a in (out, x)]
+        options["threads"] = lambda: list(pool.map(np.copyto, *parts))
+    times = race(options, rounds=3)
+    return options[min(times, key=times.get)]
+
+
+def forward(name, x, out, threads, makers=PEERS, copy=None, **options):
+    op, parameters = workloads.ours(name)
+    contenders = {"ours": lambda: op(x, *parameters, out=out), "copy": copy}
+    contenders |= {peer: make(name, x, out, threads) for peer, make in makers.items()}
+    # ONNX's HardSigmoid has another default slope, at the same cost.
+    exempt = ("onnxruntime", "OpenCV") * (name == "hardsigmoid")
+    return checked_race(contenders, exempt, **options)
+
+
+def float32():
+    for count, threads in dict.fromkeys([(IN_CACHE, 1), (LARGE, 1), (LARGE, CORES)]):
+        use_threads(threads)
+        x, out = random(count), random(count)
+        copy = copier(x, out, threads)
+        for name in ACTIVATIONS:
+            seconds = forward(name, x, out, threads, copy=copy, rounds=5 if count == LARGE else 11)
+            yield {"op": name, "count": count, "threads": threads, "seconds": seconds}
+
+
+def other_dtypes():
+    use_threads(1)
+    for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float64)):
+        x, out = random(IN_CACHE, dtype), random(IN_CACHE, dtype)
+        for name in ACTIVATIONS:
+            seconds = forward(name, x, out, 1, {"torch": peers.torch_eager})
+            yield {"op": name, "dtype": dtype.name, "seconds": seconds}
+
+
+def gradients():
+    """Both sides allocate their result."""
+    use_threads(1)
+    for dtype in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)):
+        x, dy = random(IN_CACHE, dtype), random(IN_CACHE, dtype, 1)
+        for name in ACTIVATIONS:
+            op, parameters = workloads.ours(name)
+            contenders = {
+                "ours": functools.partial(op.backward, dy, x, *parameters),
+                "torch": workloads.torch_gradient(name, as_tensor(x), as_tensor(dy)),
+            }
+            yield {"op": name, "dtype": dtype.name, "seconds": checked_race(contenders)}
+
+
+def sizes():
+    """celu from 64 elements to ten times a large size, with one thread and with all."""
+    for count in [1 << n for n in (6, 10, 14, 17, 18, 19, 20, 21, 22, 25)] + [10 * LARGE]:
+        x, out = random(count), random(count)
+        theirs = peers.torch_eager("celu", x, out, CORES)
+
+        def with_threads(threads, x=x, out=out):
+            ca.set_num_threads(threads)
+            return ca.celu(x, out=out)
+
+        contenders = {
+            "ours": functools.partial(with_threads, CORES),
+            "ours, one thread": functools.partial(with_threads, 1),
+            "torch": theirs if count <= LARGE else None,
+        }
+        # torch's threads spin for a while after each call, so it is timed on its own.
+        seconds = race({"torch": contenders.pop("torch")}) | checked_race(contenders, rounds=9)
+        yield {"count": count, "seconds": seconds}
+
+
+def image(shape, channels_last, dtype, seed=0):
+    n, c, h, w = shape
+    if channels_last:
+        return random((n, h, w, c), dtype, seed).transpose(0, 3, 1, 2)
+    return random(shape, dtype, seed)
+
+
+def channels():
+    """Batches of about 2**24 elements. Both sides write to a preallocated result."""
+    use_threads(CORES)
+    for plane in workloads.RESNET50:
+        for channels_last in (False, True):
+            for dtype in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)):
+                shape = ((1 << 24) // int(np.prod(plane)), *plane)
+                x, out = (image(shape, channels_last, dtype) for _ in range(2))
+                w = random(plane[0], dtype)
+                tx, tout, tw = as_tensor(x), as_tensor(out), as_tensor(w)[:, None, None]
+                copy = copier(x.ravel("K"), out.ravel("K"), CORES)
+                for name, arrays, theirs in (
+                    ("scale_shift", (w, w), functools.partial(torch.addcmul, tw, tx, tw, out=tout)),
+                    ("prelu", (w,), functools.partial(_torch_prelu, tx, tw, tout)),
+                ):
+                    run = functools.partial(getattr(ca, name), x, *arrays, out=out)
+                    seconds = checked_race({"ours": run, "torch": theirs, "copy": copy}, rounds=3)
+                    layout = "NHWC" if channels_last else "NCHW"
+                    row = {"op": name, "plane": plane, "layout": layout, "dtype": dtype.name}
+                    yield {**row, "seconds": seconds}
+
+
+def _torch_prelu(x, slope, out):
+    return torch.nn.functional.prelu(x, slope.flatten())  # it has no out=
+
+
+def fused():
+    """Nobody has a preallocated result, and all get torch's tensors and allocator."""
+    use_threads(CORES)
+    for dtype in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)):
+        x, skip = (as_tensor(random((32, 256, 56, 56), dtype, seed)) for seed in (0, 1))
+        w = as_tensor(random(256, dtype))
+        cases = {"block": (workloads.block, workloads.torch_block, (x, w, w, skip))}
+        for width in workloads.SWIGLU_WIDTHS:
+            h = as_tensor(random(((1 << 24) // width, 2 * width), dtype))
+            cases[f"swiglu {width}"] = ca.swiglu, workloads.torch_swiglu, h.split(width, dim=1)
+        for name, (op, eager, arrays) in cases.items():
+            functions = {"ours": op, "torch": eager}
+            if dtype == np.float32:
+                functions["torch.compile"] = torch.compile(eager, dynamic=False)
+            contenders = {who: functools.partial(f, *arrays) for who, f in functions.items()}
+            yield {"op": name, "dtype": dtype.name, "seconds": checked_race(contenders, rounds=5)}
+
+
+def call_cost():
+    use_threads(1)
+    x, out = random(64), random(64)
+    tx, tout = as_tensor(x), as_tensor(out)
+    plan, celu = ca.celu.bind(x, out=out), torch.nn.functional.celu
+    contenders = {
+        "ours": lambda: ca.celu(x),
+        "ours, out=": lambda: ca.celu(x, out=out),
+        "ours, plan()": plan,
+        "ours, on a tensor": lambda: ca.celu(tx),
+        "torch": lambda: celu(tx),
+        "torch, out=": lambda: torch._C._nn.elu(tx, out=tout),
+    }
+    yield {"seconds": checked_race(contenders, rounds=21)}
+
+
+_START_UP = """
+import time, numpy as np
+start = time.perf_counter()
+import cudnn_act as ca
+imported = time.perf_counter()
+x = np.ones(64, np.float32)
+ca.abs(x)
+loaded = time.perf_counter()
+first = []
+for mode in ca.ActivationMode:
+    before = time.perf_counter()
+    getattr(ca, mode)(x)
+    first.append(time.perf_counter() - before)
+print(imported - start, loaded - imported, max(first))
+"""
+
+
+def start_up():
+    runs = [subprocess.check_output([sys.executable, "-c", _START_UP]).split() for _ in range(7)]
+    medians = [statistics.median(map(float, column)) for column in zip(*runs, strict=True)]
+    names = ("import", "first call, loading LLVM", "slowest first call of a new activation")
+    yield {"seconds": dict(zip(names, medians, strict=True))}
+
+
+SECTIONS = (call_cost, start_up, float32, other_dtypes, gradients, sizes, channels, fused)

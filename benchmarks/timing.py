@@ -1,0 +1,44 @@
+"""Timing several contenders against each other."""
+
+import statistics
+import time
+
+import numpy as np
+
+
+def race(contenders, rounds=7, seconds=0.01):
+    """Median seconds per call, by name. Rounds are interleaved, so that drift hits all alike."""
+    contenders = {name: run for name, run in contenders.items() if run is not None}
+    repeats = {}
+    for name, run in contenders.items():
+        run()
+        repeats[name] = max(1, int(seconds / _per_call(run, 1)))
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            times[name].append(_per_call(run, repeats[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _per_call(run, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    return (time.perf_counter() - start) / repeats
+
+
+def random(shape, dtype=np.float32, seed=0):
+    """Normal data with a standard deviation of 2, aligned to 64 bytes as torch's tensors are."""
+    count, dtype = int(np.prod(shape)), np.dtype(dtype)
+    memory = np.empty(count * dtype.itemsize + 64, np.uint8)
+    array = memory[-memory.ctypes.data % 64 :][: count * dtype.itemsize].view(dtype)
+    block = (2 * np.random.default_rng(seed).standard_normal(min(count, 1 << 20))).astype(dtype)
+    for start in range(0, count, block.size):
+        array[start : start + block.size] = block[: count - start]
+    return array.reshape(shape)
+
+
+def assert_agrees(name, got, want):
+    """Peers are loose in the tails, so this only makes sure that both compute the same function."""
+    got, want = (np.asarray(a).reshape(-1)[:65536].astype(np.float64) for a in (got, want))
+    assert np.allclose(got, want, rtol=0.03, atol=0.05), f"{name} gives other results"

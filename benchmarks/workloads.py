@@ -1,0 +1,58 @@
+"""The shapes and fused functions that the CPU and GPU benchmarks share."""
+
+import cudnn_act as ca
+
+FIRST_TEN = ("identity", "relu", "clipped_relu", "tanh", "sigmoid", "elu")
+FIRST_TEN += ("celu", "selu", "hardsigmoid", "thresholded_relu")
+COMMON = ("relu", "sigmoid", "tanh", "elu", "celu", "selu", "hardsigmoid", "thresholded_relu")
+COMMON += ("silu", "gelu", "mish", "softplus")
+
+#: Channels, height and width in ResNet-50: its input, its stem and its four stages.
+RESNET50 = [
+    (3, 224, 224),
+    (64, 112, 112),
+    (256, 56, 56),
+    (512, 28, 28),
+    (1024, 14, 14),
+    (2048, 7, 7),
+]
+SWIGLU_WIDTHS = (11008, 3420)
+
+
+@ca.fuse
+def block(x, w, b, skip):
+    return ca.silu(ca.scale_shift(x, w, b, axis=1)) + skip
+
+
+def torch_block(x, w, b, skip):
+    import torch
+
+    return torch.nn.functional.silu(x * w[:, None, None] + b[:, None, None]) + skip
+
+
+def torch_swiglu(gate, up):
+    import torch
+
+    return torch.nn.functional.silu(gate) * up
+
+
+def torch_gradient(name, x, dy):
+    """A function that runs just the backward kernels of torch's activation."""
+    import torch
+
+    from benchmarks.peers import torch_function
+
+    x = x.detach().requires_grad_()
+    y = torch.relu(x) if name == "relu" else torch_function(name)(x)
+    if name == "softsign":  # several nodes
+        return lambda: torch.autograd.grad(y, x, dy, retain_graph=True)[0]
+    if name == "identity":
+        return dy.clone
+    return torch.no_grad()(lambda: y.grad_fn(dy))
+
+
+def ours(name):
+    """An op and its parameters, to compute what torch computes under this name."""
+    if name == "gelu_tanh":
+        return ca.gelu, ("tanh",)
+    return getattr(ca, name), (1 / 6,) * (name == "hardsigmoid")

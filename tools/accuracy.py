@@ -1,0 +1,110 @@
+"""Sweep all 2**32 float32 inputs of each activation against the float64 oracle: `make accuracy`.
+
+Updates docs/accuracy.json, whose worst inputs the tests reuse, and the table in docs/numerics.md.
+Give names to sweep only those. The exit status is 1 if a declared bound is exceeded.
+"""
+
+import argparse
+import json
+import multiprocessing
+import sys
+
+import numpy as np
+from tqdm import tqdm
+
+import cudnn_act as ca
+from benchmarks import peers
+from tests import oracle
+from tests.support import op_named
+from tools import documents
+
+RECORD = documents.DOCS / "accuracy.json"
+BLOCK, CHUNK = 1 << 24, 1 << 14  # per task; and per pass, so that the oracle works in the cache
+SAMPLE_STEP = 251
+
+
+def worst(got, want, x):
+    errors = oracle.ulps(got, want)
+    at = errors.argmax()
+    return float(errors[at]), float(x[at])
+
+
+def sweep_block(task):
+    name, start = task
+    op, rest = op_named(name)
+    bits = np.arange(start, start + CHUNK, dtype=np.uint32)
+    x = bits.view(np.float32)
+    plan, found = op.bind(x, *rest), (0.0, 0.0)
+    for _ in range(BLOCK // CHUNK):
+        found = max(found, worst(plan(), oracle.value(name, x), x), key=lambda pair: pair[0])
+        bits += np.uint32(CHUNK)
+    return found
+
+
+def on_the_sample(name):
+    """The worst errors on every 251st encoding. Finite inputs only: peers have no limits."""
+    x = np.arange(0, 1 << 32, SAMPLE_STEP, dtype=np.uint32).view(np.float32)
+    x = x[np.isfinite(x)]
+    (op, rest), want = op_named(name), oracle.value(name, x)
+    found = {"sample": worst(op(x, *rest), want, x)[0]}
+    for peer, make in (("torch", peers.torch_eager), ("onnxruntime", peers.onnxruntime)):
+        run = make(name, x, np.empty_like(x))
+        other_slope = (peer, name) == ("torch", "hardsigmoid")
+        found[peer] = None if run is None or other_slope else min(worst(run(), want, x)[0], 1e38)
+    return found
+
+
+def measure(name, pool):
+    tasks = [(name, start) for start in range(0, 1 << 32, BLOCK)]
+    blocks = tqdm(pool.imap(sweep_block, tasks), name, len(tasks), unit_scale=BLOCK)
+    error, at = max(blocks, key=lambda pair: pair[0])
+    (op, rest), halves = op_named(name), {}
+    for dtype in oracle.HALVES:
+        x = oracle.every_value(dtype)
+        halves[dtype.name] = worst(op(x, *rest), oracle.value(name, x), x)[0]
+    return {"float32": error, "input": at, **halves, **on_the_sample(name)}
+
+
+def show(error):
+    if error is None:
+        return ""
+    return "not finite" if error >= 1e38 else f"{error:.2f}" if error < 100 else f"{error:.1e}"
+
+
+def write(record):
+    ordered = {name: record[name] for name in oracle.ACTIVATIONS if name in record}
+    RECORD.write_text(json.dumps(ordered, indent=1) + "\n")
+    columns = ("float16", "bfloat16", "sample", "torch", "onnxruntime")
+    header = ["Activation", "float32", "at x =", "float16", "bfloat16"]
+    header += ["Sample: this library", "Sample: torch", "Sample: onnxruntime"]
+    rows = [
+        [
+            f"`{name}`",
+            show(row["float32"]),
+            str(np.float32(row["input"])) if row["float32"] else "",
+            *(show(row[column]) for column in columns),
+        ]
+        for name, row in ordered.items()
+    ]
+    documents.replace_section("numerics.md", "accuracy", documents.table(header, rows))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(oracle.ACTIVATIONS))
+    names = parser.parse_args().names or oracle.ACTIVATIONS
+    if unknown := set(names) - set(oracle.ACTIVATIONS):
+        parser.error(f"no activation is named {', '.join(unknown)}")
+    failed = []
+    with multiprocessing.Pool(ca.get_num_threads()) as pool:
+        for name in names:
+            row = measure(name, pool)
+            write({**(json.loads(RECORD.read_text()) if RECORD.exists() else {}), name: row})
+            # The oracle is itself rounded, by a 2**-29 part of a float32 ULP per operation.
+            if row["float32"] > op_named(name)[0]._definition.max_ulp + 1e-6:
+                failed.append(f"{name} is {row['float32']:.3f} ULP off at {row['input']!r}")
+    sys.exit("\n".join(failed) or 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Write the tables of docs/ops.md and the gallery that it shows, from the ops' definitions."""
+
+import inspect
+
+import numpy as np
+
+import cudnn_act as ca
+from cudnn_act import ops
+from cudnn_act.ops.define import ACTIVATIONS
+from tools import documents
+
+GROUPS = {
+    "Activations": ("piecewise", "exponential", "self_gated"),
+    "Scale and shift": ("affine",),
+    "Gated": ("gated",),
+    "Building blocks": ("blocks",),
+    "Maths": ("maths",),
+}
+
+
+def row(op):
+    signature = str(inspect.signature(op)).partition(", *")[0]
+    meaning = inspect.getdoc(op).partition("\n")[0].replace("``", "`").replace("|", "\\|")
+    bound = op._definition.max_ulp
+    return [f"`{op.__name__}{signature})`", meaning, *([] if bound is None else [bound])]
+
+
+def render():
+    parts = []
+    for title, modules in GROUPS.items():
+        every = [getattr(ops, name) for name in ops.__all__]
+        rows = [row(op) for op in every if op.__module__.rpartition(".")[2] in modules]
+        header = ["Op", "Value", "float32 bound, ULP"][: len(rows[0])]
+        parts.append(f"## {title}\n\n{documents.table(header, rows)}")
+    return "\n\n".join(parts)
+
+
+def plot():
+    from matplotlib.figure import Figure
+
+    x = np.linspace(-4, 7, 1101)
+    figure = Figure(figsize=(12, 7), layout="constrained")
+    panels = figure.subplots(4, 6, sharex=True).ravel()
+    for panel, (name, op) in zip(panels, sorted(ACTIVATIONS.items()), strict=False):
+        parameters = (-1, 2) if op is ca.clip else ()
+        panel.plot(x, op(x, *parameters), label="value")
+        panel.plot(x, op.backward(np.ones_like(x), x, *parameters), lw=1, label="derivative")
+        panel.set_title(f"{name}{parameters or ''}", fontsize=10)
+        panel.grid(alpha=0.3)
+    for panel in panels[len(ACTIVATIONS) :]:
+        panel.axis("off")
+    panels[-1].legend(*panels[0].get_legend_handles_labels(), loc="center")
+    figure.savefig(documents.DOCS / "gallery.png", dpi=80)
+
+
+if __name__ == "__main__":
+    documents.replace_section("ops.md", "reference", render())
+    plot()
