@@ -1,5 +1,6 @@
 """Any shape, strides, offset and aliasing acts as a dense copy does, and writes nothing else."""
 
+import itertools
 import math
 
 import numpy as np
@@ -11,7 +12,8 @@ import cudnn_act as ca
 from tests import oracle
 from tests.support import assert_same_bits, block, normal
 
-GUARD = 0x5A
+#: Each buffer gets another, or an op that passes one guard on to the next would go unseen.
+GUARDS = itertools.cycle(range(0x41, 0x60))
 
 
 class Placed:
@@ -26,7 +28,7 @@ class Placed:
             reach = reach * abs(steps[axis]) * max(data.shape[axis], 1) + pad * size
         below = sum((1 - n) * s for n, s in zip(data.shape, strides, strict=True) if s < 0 < n)
         self.window = (data.dtype, data.shape, tuple(strides), 64 + shift * size + below)
-        self.image = np.full(reach + shift * size + 128, GUARD, np.uint8)
+        self.image = np.full(reach + shift * size + 128, next(GUARDS), np.uint8)
         self._host(self.image)[...] = data
         self.rig, self.buffer = rig, rig.buffer(self.image)
         self.array = rig.window(self.buffer, *self.window)

@@ -1,0 +1,74 @@
+"""Run the benchmarks, and rewrite docs/benchmarks.json and the page made from it: `make bench`."""
+
+import argparse
+import importlib
+import json
+
+import cudnn_act as ca
+from benchmarks import cpu, page
+from cudnn_act.cli import info
+from tools.documents import DOCS
+
+RECORD = DOCS / "benchmarks.json"
+
+
+def machine():
+    with open("/proc/cpuinfo") as file:
+        model = next((line.split(":")[1].strip() for line in file if "model name" in line), "")
+    versions = info.versions()
+    for peer in ("onnxruntime", "cv2"):
+        versions[peer] = importlib.import_module(peer).__version__
+    yield {"processor": model, "cpu": info.backends()["cpu"], "versions": versions}
+
+
+def machine_code():
+    """Counts from the disassembly. They guard against regressions, and are not timings."""
+    import numpy as np
+
+    from tests import oracle
+    from tests.support import op_named
+    from tools import sass
+
+    for name in oracle.ACTIVATIONS:
+        op, rest = op_named(name)
+        sources = {t.name: op.explain(np.zeros(9, t), *rest, backend="cuda").source for t in oracle.HALVES}
+        yield {"op": name, **{t: sass.disassemble(s)["wide"].per_element for t, s in sources.items()}}
+
+
+def gpu_call_path():
+    yield importlib.import_module("benchmarks.gpu_call_path").run()
+
+
+def onnx_graph():
+    yield from importlib.import_module("benchmarks.onnx_graph").run()
+
+
+def opencl():
+    if "opencl" in ca.available_backends():
+        yield from importlib.import_module("benchmarks.opencl").run(rounds=3)
+
+
+def main():
+    others = (machine_code, gpu_call_path, onnx_graph, opencl)
+    sections = {section.__name__: section for section in (machine, *cpu.SECTIONS, *others)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="SECTION", help=", ".join(sections))
+    names = parser.parse_args().names or sections
+    if unknown := set(names) - set(sections):
+        parser.error(f"no section is named {', '.join(unknown)}")
+    record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    for name in names:
+        print(name, end=" ", flush=True)
+        ca.set_num_threads(cpu.CORES)
+        record[name] = [print(".", end="", flush=True) or row for row in sections[name]()]
+        print()
+        lines = (f'"{key}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]" for key, rows in record.items())
+        RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    if record.keys() >= sections.keys():
+        page.write(record)
+    if "cuda" in ca.available_backends():
+        print("For the GPU timings, run `make gpu-report OUT=folder`.")
+
+
+if __name__ == "__main__":
+    main()

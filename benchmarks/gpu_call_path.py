@@ -1,0 +1,38 @@
+"""The Python time of a call on CuPy arrays, with the launch itself left out. Needs no GPU.
+
+The arrays are real CuPy arrays over made-up addresses. The kernel, and CuPy's three look-ups of the
+current device and stream, are replaced by C functions that do next to nothing.
+"""
+
+import itertools
+import json
+import subprocess
+import sys
+import types
+
+
+def run():
+    """In a process of its own, because of what it replaces."""
+    return json.loads(subprocess.check_output([sys.executable, "-m", __name__]))
+
+
+def main():
+    import cupy
+
+    import cudnn_act as ca
+    from benchmarks.timing import race
+    from cudnn_act.backends.cuda import backend
+    from cudnn_act.devices import gpu
+
+    gpu.runtime().getDevice = itertools.repeat(0).__next__
+    cupy.cuda.get_current_stream = {0: types.SimpleNamespace(ptr=0)}.get
+    launches = []
+    backend.loaded = lambda module, device: {"wide": lambda *args, stream: launches.clear()}
+    memory = cupy.cuda.UnownedMemory(1 << 40, 1024, None, 0)
+    x, y = (cupy.ndarray(64, "f4", cupy.cuda.MemoryPointer(memory, at)) for at in (0, 512))
+    contenders = {"ours, out=": lambda: ca.celu(x, out=y), "ours, plan()": ca.celu.bind(x, out=y)}
+    print(json.dumps({"seconds": race(contenders, rounds=21)}))
+
+
+if __name__ == "__main__":
+    main()

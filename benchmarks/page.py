@@ -1,0 +1,204 @@
+"""The tables and the plot of docs/benchmarks.md. A ratio above 1 means that we are faster."""
+
+import statistics
+
+from benchmarks.workloads import COMMON, FIRST_TEN
+from tools.documents import DOCS, replace_section, table
+
+DTYPES = ("float32", "float16", "bfloat16")
+
+
+def fastest_peer(row):
+    peers = {name: t for name, t in row["seconds"].items() if name not in ("ours", "copy")}
+    return min(peers, key=peers.get)
+
+
+def ratio(row, peer=None):
+    return row["seconds"][peer or fastest_peer(row)] / row["seconds"]["ours"]
+
+
+def pick(rows, **wanted):
+    return [row for row in rows if all(row.get(key) == value for key, value in wanted.items())]
+
+
+def times(value):
+    return f"**{value:.2f}**" if value < 0.995 else f"{value:.2f}" if value < 10 else f"{value:.0f}"
+
+
+def microseconds(seconds):
+    return f"{seconds * 1e6:,.2f}" if seconds < 1e-4 else f"{seconds * 1e6:,.0f}"
+
+
+def groups(record):
+    """The float32 rows: in the cache, large on one thread, and large on all."""
+    rows = record["float32"]
+    large = pick(rows, count=1 << 25)
+    return pick(rows, count=1 << 18), pick(large, threads=1), pick(large, threads=large[-1]["threads"])
+
+
+def targets(record):
+    small, one, every = groups(record)
+
+    def mean(label, rows, goal):
+        value = statistics.geometric_mean(map(ratio, rows))
+        return [f"{label}: geometric mean", f"{goal}", f"{value:.2f}", value >= goal]
+
+    def least(label, rows, goal, peer=None):
+        row = min(rows, key=lambda row: ratio(row, peer))
+        value, where = ratio(row, peer), " ".join(row[k] for k in ("op", "dtype") if k in row)
+        return [f"{label}: least", f"{goal}", f"{value:.2f} ({where})", value >= goal]
+
+    def most(label, value, goal, unit=""):
+        return [label, f"at most {goal}{unit}", f"{value:.2f}{unit}", value <= goal]
+
+    common = [row for row in small if row["op"] in COMMON]
+    simple = [row for row in one + every if row["op"] in FIRST_TEN]
+    halves = [row for row in record["other_dtypes"] if row["dtype"] != "float64"]
+    block = pick(record["fused"], op="block")
+    cost, start = record["call_cost"][0]["seconds"], list(record["start_up"][0]["seconds"].values())
+    threads = max(r["seconds"]["ours"] / r["seconds"]["ours, one thread"] for r in record["sizes"])
+    graph = min(row["onnxruntime"] / row["cudnn_act"] for row in record["onnx_graph"])
+    counts = max(row[dtype] for row in record["machine_code"] for dtype in DTYPES[1:])
+    rows = [
+        mean("Twelve common activations, 2¹⁸ float32, against the fastest peer", common, 2),
+        least("The same", common, 0.95),
+        least("Ten first modes, 2²⁵ float32, against a copy", simple, 0.9, "copy"),
+        least("All activations, 2²⁵ float32, against the fastest peer", one + every, 1),
+        mean("16-bit types against torch", halves, 2),
+        mean("Gradients against torch", record["gradients"], 2),
+        least("float64 against torch", pick(record["other_dtypes"], dtype="float64"), 1),
+        least("Fused block against torch eager", block, 2.5, "torch"),
+        least("Fused block against torch.compile", pick(block, dtype="float32"), 1, "torch.compile"),
+        ["ONNX tanh GELU and add against onnxruntime: least", "2", f"{graph:.2f}", graph >= 2],
+        most("Time of a call on 64 elements, over torch's", cost["ours"] / cost["torch"], 4),
+        most("Time of `plan()`, over torch's call", cost["ours, plan()"] / cost["torch"], 1),
+        most("Time with all threads over one thread's, at the worst size", threads, 1.05),
+        most("Import, beyond NumPy's", start[0] * 1e3, 50, " ms"),
+        most("First call of a new activation, once LLVM is loaded", start[2] * 1e3, 50, " ms"),
+        most("sm_90 instructions per 16-bit element", counts, 32),
+    ]
+    marked = [[*row[:3], "met" if row[3] else "**missed**"] for row in rows]
+    return table(["Case", "Goal", "Measured", ""], marked)
+
+
+def float32(record):
+    header = ["Activation", "2¹⁸: µs", "Against the fastest peer"]
+    header += [f"2²⁵, {n}: against {what}" for n in ("1 thread", "all") for what in ("peers", "a copy")]
+    rows = [
+        [
+            f"`{small['op']}`",
+            f"{small['seconds']['ours'] * 1e6:.0f}",
+            f"{times(ratio(small))} ({fastest_peer(small)})",
+            *(cell for row in large for cell in (times(ratio(row)), f"{ratio(row, 'copy'):.0%}")),
+        ]
+        for small, *large in zip(*groups(record), strict=True)
+    ]
+    return table(header, rows)
+
+
+def against_torch(record):
+    columns = [("other_dtypes", dtype, dtype) for dtype in (*DTYPES[1:], "float64")]
+    columns += [("gradients", dtype, f"Gradient, {dtype}") for dtype in DTYPES]
+    found = [pick(record[section], dtype=dtype) for section, dtype, _ in columns]
+    rows = [[f"`{row[0]['op']}`", *(times(ratio(r)) for r in row)] for row in zip(*found, strict=True)]
+    return table(["Activation", *(title for _, _, title in columns)], rows)
+
+
+def channels(record):
+    def cell(row):
+        return f"{times(ratio(row))} / {ratio(row, 'copy'):.0%}"
+
+    cases = [(op, dtype) for op in ("scale_shift", "prelu") for dtype in DTYPES]
+    found = [pick(record["channels"], op=op, dtype=dtype) for op, dtype in cases]
+    rows = [
+        [", ".join(map(str, row[0]["plane"])), row[0]["layout"], *map(cell, row)]
+        for row in zip(*found, strict=True)
+    ]
+    return table(["C, H, W", "Layout", *(f"`{op}` {dtype}" for op, dtype in cases)], rows)
+
+
+def fused(record):
+    rows = [
+        [
+            row["op"],
+            row["dtype"],
+            f"{row['seconds']['ours'] * 1e3:.1f}",
+            *(times(ratio(row, p)) if p in row["seconds"] else "" for p in ("torch", "torch.compile")),
+        ]
+        for row in record["fused"]
+    ]
+    return table(["Case", "dtype", "ms", "Against torch eager", "Against torch.compile"], rows)
+
+
+def sizes(record):
+    names = ("ours, one thread", "ours", "torch")
+    rows = [
+        [f"{row['count']:,}", *(microseconds(t) if (t := row["seconds"].get(n)) else "" for n in names)]
+        for row in record["sizes"]
+    ]
+    return table(["Elements", "One thread, µs", "All threads, µs", "torch, all threads, µs"], rows)
+
+
+def call_cost(record):
+    titles = {"call_cost": "CPU", "gpu_call_path": "GPU path without the launch", "start_up": "Start-up"}
+    rows = [
+        [title, name, microseconds(seconds)]
+        for section, title in titles.items()
+        for name, seconds in record[section][0]["seconds"].items()
+    ]
+    return table(["", "Case", "µs"], rows)
+
+
+def machine_code(record):
+    rows = [[f"`{r['op']}`", *(f"{r[t]:.1f}" for t in DTYPES[1:])] for r in record["machine_code"]]
+    return table(["Activation", *DTYPES[1:]], rows)
+
+
+def onnx_graph(record):
+    rows = [
+        [r["threads"], f"{r['cudnn_act'] * 1e3:.1f}", times(r["onnxruntime"] / r["cudnn_act"])]
+        for r in record["onnx_graph"]
+    ]
+    return table(["Threads", "ms", "Against onnxruntime"], rows)
+
+
+def opencl(record):
+    rows = [
+        [f"`{r['name']}`", f"{r['ours'] * 1e3:.1f}", times(r["elementwise"] / r["ours"]), f"{r['copy'] / r['ours']:.0%}"]
+        for r in record["opencl"]
+    ]
+    device = next((f"Device: {row['device']}.\n\n" for row in record["opencl"]), "")
+    return device + table(["Activation", "ms", "Against ElementwiseKernel", "Against a buffer copy"], rows)
+
+
+def machine(record):
+    (row,) = record["machine"]
+    shown = ("python", "numpy", "llvmlite", "torch", "onnxruntime", "cv2")
+    versions = ", ".join(f"{name} {row['versions'][name]}" for name in shown)
+    return f"{row['processor']} ({row['cpu'].removeprefix('works: ')}); {versions}."
+
+
+def plot(record):
+    from matplotlib.figure import Figure
+
+    small, one, _ = groups(record)
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for panel, rows, title in zip(panels, (small, one), ("$2^{18}$", "$2^{25}$"), strict=True):
+        for name in ("ours", "torch", "onnxruntime", "OpenCV", "NumPy"):
+            speeds = [8e-9 * row["count"] / row["seconds"].get(name, float("nan")) for row in rows]
+            panel.plot(speeds, [row["op"] for row in rows], "o" if name == "ours" else ".", label=name)
+        copy = statistics.median(8e-9 * row["count"] / row["seconds"]["copy"] for row in rows)
+        panel.axvline(copy, color="gray", lw=1, label="copy")
+        panel.set(title=f"{title} float32, one thread", xlabel="GB/s read and written", xlim=0)
+        panel.grid(alpha=0.3)
+    panels[0].invert_yaxis()
+    panels[0].legend(loc="lower right")
+    figure.savefig(DOCS / "benchmarks.png", dpi=80)
+
+
+def write(record):
+    sections = (machine, targets, float32, against_torch, channels, fused, sizes, call_cost)
+    for section in (*sections, onnx_graph, opencl, machine_code):
+        replace_section("benchmarks.md", section.__name__, section(record))
+    plot(record)
