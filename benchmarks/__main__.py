@@ -31,8 +31,13 @@ def machine_code():
 
     for name in oracle.ACTIVATIONS:
         op, rest = op_named(name)
-        sources = {t.name: op.explain(np.zeros(9, t), *rest, backend="cuda").source for t in oracle.HALVES}
-        yield {"op": name, **{t: sass.disassemble(s)["wide"].per_element for t, s in sources.items()}}
+        sources = {
+            t.name: op.explain(np.zeros(9, t), *rest, backend="cuda").source for t in oracle.HALVES
+        }
+        yield {
+            "op": name,
+            **{t: sass.disassemble(s)["wide"].per_element for t, s in sources.items()},
+        }
 
 
 def gpu_call_path():
@@ -62,7 +67,10 @@ def main():
         ca.set_num_threads(cpu.CORES)
         record[name] = [print(".", end="", flush=True) or row for row in sections[name]()]
         print()
-        lines = (f'"{key}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]" for key, rows in record.items())
+        lines = (
+            f'"{key}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]"
+            for key, rows in record.items()
+        )
         RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     if record.keys() >= sections.keys():
         page.write(record)

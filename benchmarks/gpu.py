@@ -297,11 +297,11 @@ def tuning(bench):
         op, sets = getattr(ca, name), bench.pairs(dtype)
         for trial in (default, *trials):
             BACKEND.tuning = trial
-            op._recipes.clear()
+            op._forget()
             timed = bench.time({"ours": bench.forward_makers(name)["ours"]}, sets, 2 * bench.bytes)
             yield {"op": name, "dtype": dtype.name, **trial._asdict(), **timed}
         BACKEND.tuning = default
-        op._recipes.clear()
+        op._forget()
 
 
 def cudnn_results(bench):

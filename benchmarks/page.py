@@ -33,7 +33,11 @@ def groups(record):
     """The float32 rows: in the cache, large on one thread, and large on all."""
     rows = record["float32"]
     large = pick(rows, count=1 << 25)
-    return pick(rows, count=1 << 18), pick(large, threads=1), pick(large, threads=large[-1]["threads"])
+    return (
+        pick(rows, count=1 << 18),
+        pick(large, threads=1),
+        pick(large, threads=large[-1]["threads"]),
+    )
 
 
 def targets(record):
@@ -68,7 +72,9 @@ def targets(record):
         mean("Gradients against torch", record["gradients"], 2),
         least("float64 against torch", pick(record["other_dtypes"], dtype="float64"), 1),
         least("Fused block against torch eager", block, 2.5, "torch"),
-        least("Fused block against torch.compile", pick(block, dtype="float32"), 1, "torch.compile"),
+        least(
+            "Fused block against torch.compile", pick(block, dtype="float32"), 1, "torch.compile"
+        ),
         ["ONNX tanh GELU and add against onnxruntime: least", "2", f"{graph:.2f}", graph >= 2],
         most("Time of a call on 64 elements, over torch's", cost["ours"] / cost["torch"], 4),
         most("Time of `plan()`, over torch's call", cost["ours, plan()"] / cost["torch"], 1),
@@ -83,7 +89,9 @@ def targets(record):
 
 def float32(record):
     header = ["Activation", "2¹⁸: µs", "Against the fastest peer"]
-    header += [f"2²⁵, {n}: against {what}" for n in ("1 thread", "all") for what in ("peers", "a copy")]
+    header += [
+        f"2²⁵, {n}: against {what}" for n in ("1 thread", "all") for what in ("peers", "a copy")
+    ]
     rows = [
         [
             f"`{small['op']}`",
@@ -100,7 +108,9 @@ def against_torch(record):
     columns = [("other_dtypes", dtype, dtype) for dtype in (*DTYPES[1:], "float64")]
     columns += [("gradients", dtype, f"Gradient, {dtype}") for dtype in DTYPES]
     found = [pick(record[section], dtype=dtype) for section, dtype, _ in columns]
-    rows = [[f"`{row[0]['op']}`", *(times(ratio(r)) for r in row)] for row in zip(*found, strict=True)]
+    rows = [
+        [f"`{row[0]['op']}`", *(times(ratio(r)) for r in row)] for row in zip(*found, strict=True)
+    ]
     return table(["Activation", *(title for _, _, title in columns)], rows)
 
 
@@ -123,7 +133,10 @@ def fused(record):
             row["op"],
             row["dtype"],
             f"{row['seconds']['ours'] * 1e3:.1f}",
-            *(times(ratio(row, p)) if p in row["seconds"] else "" for p in ("torch", "torch.compile")),
+            *(
+                times(ratio(row, p)) if p in row["seconds"] else ""
+                for p in ("torch", "torch.compile")
+            ),
         ]
         for row in record["fused"]
     ]
@@ -133,14 +146,21 @@ def fused(record):
 def sizes(record):
     names = ("ours, one thread", "ours", "torch")
     rows = [
-        [f"{row['count']:,}", *(microseconds(t) if (t := row["seconds"].get(n)) else "" for n in names)]
+        [
+            f"{row['count']:,}",
+            *(microseconds(t) if (t := row["seconds"].get(n)) else "" for n in names),
+        ]
         for row in record["sizes"]
     ]
     return table(["Elements", "One thread, µs", "All threads, µs", "torch, all threads, µs"], rows)
 
 
 def call_cost(record):
-    titles = {"call_cost": "CPU", "gpu_call_path": "GPU path without the launch", "start_up": "Start-up"}
+    titles = {
+        "call_cost": "CPU",
+        "gpu_call_path": "GPU path without the launch",
+        "start_up": "Start-up",
+    }
     rows = [
         [title, name, microseconds(seconds)]
         for section, title in titles.items()
@@ -164,11 +184,18 @@ def onnx_graph(record):
 
 def opencl(record):
     rows = [
-        [f"`{r['name']}`", f"{r['ours'] * 1e3:.1f}", times(r["elementwise"] / r["ours"]), f"{r['copy'] / r['ours']:.0%}"]
+        [
+            f"`{r['name']}`",
+            f"{r['ours'] * 1e3:.1f}",
+            times(r["elementwise"] / r["ours"]),
+            f"{r['copy'] / r['ours']:.0%}",
+        ]
         for r in record["opencl"]
     ]
     device = next((f"Device: {row['device']}.\n\n" for row in record["opencl"]), "")
-    return device + table(["Activation", "ms", "Against ElementwiseKernel", "Against a buffer copy"], rows)
+    return device + table(
+        ["Activation", "ms", "Against ElementwiseKernel", "Against a buffer copy"], rows
+    )
 
 
 def machine(record):
@@ -187,7 +214,9 @@ def plot(record):
     for panel, rows, title in zip(panels, (small, one), ("$2^{18}$", "$2^{25}$"), strict=True):
         for name in ("ours", "torch", "onnxruntime", "OpenCV", "NumPy"):
             speeds = [8e-9 * row["count"] / row["seconds"].get(name, float("nan")) for row in rows]
-            panel.plot(speeds, [row["op"] for row in rows], "o" if name == "ours" else ".", label=name)
+            panel.plot(
+                speeds, [row["op"] for row in rows], "o" if name == "ours" else ".", label=name
+            )
         copy = statistics.median(8e-9 * row["count"] / row["seconds"]["copy"] for row in rows)
         panel.axvline(copy, color="gray", lw=1, label="copy")
         panel.set(title=f"{title} float32, one thread", xlabel="GB/s read and written", xlim=0)

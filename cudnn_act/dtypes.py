@@ -6,7 +6,6 @@ import enum
 import functools
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # teaches NumPy the name bfloat16
 import numpy as np
 
 
@@ -20,7 +19,17 @@ class DType(enum.StrEnum):
     def __init__(self, name: str) -> None:
         #: Bytes per element.
         self.size = 1 if name == "bool" else int(name[-2:]) // 8
-        self.numpy: np.dtype[Any] = np.dtype(name)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self not in _NUMPY:
+            import ml_dtypes  # which can take a second, so not before bfloat16 is needed
+
+            _NUMPY[self] = np.dtype(ml_dtypes.bfloat16)
+        return _NUMPY[self]
+
+
+_NUMPY: dict[DType, np.dtype[Any]] = {t: np.dtype(t.value) for t in DType if t != "bfloat16"}
 
 
 def refusal(name: str, remedy: str = "x.astype('float32')") -> TypeError:

@@ -17,6 +17,7 @@ from cudnn_act.calls.definition import NUMBER, Definition
 from cudnn_act.calls.forward import plan_forward
 from cudnn_act.calls.recipe import Recipe, as_floats
 from cudnn_act.calls.uses import Separated, uses
+from cudnn_act.calls.shortcuts import Shortcuts, signature
 from cudnn_act.formula.graph import NeedsConstant
 from cudnn_act.locks import BUILDING, Memo
 from cudnn_act.plan import Explanation, Plan
@@ -37,6 +38,7 @@ class Op:
         self._definition = definition
         self._names = definition.names
         self._recipes: Memo[object, Recipe] = Memo(256)
+        self._shortcuts = Shortcuts(256)
 
     @untraced
     def __call__(
@@ -132,12 +134,18 @@ class Op:
         backend: str | None = None,
         native: object = None,
     ) -> Any:
+        key, pointers = signature(values, out, backend)
+        shortcut = self._shortcuts.get(key)
+        if shortcut and (result := shortcut.run(pointers, out, stream, native)) is not None:
+            return result
         try:
             recipe, views, numbers = self._look_up(values, out, backend, False)
         except Detour as detour:
             route = detour.route
         else:
             (result,) = recipe.run(views, numbers, stream, native)
+            if shortcut is None:
+                self._shortcuts.learn(key, pointers, recipe, views, numbers)
             return out if out is not None else result if views else result[()]
         return route.forward(self, values, {"out": out, "stream": stream, "backend": backend})
 
@@ -197,6 +205,11 @@ class Op:
             return tuple(results) if isinstance(wrt, tuple | list) else results[0]
         options = {"wrt": wrt, "out": out, "stream": stream, "backend": backend}
         return route.backward(self, dy, values, options)
+
+    def _forget(self) -> None:
+        """Drop what was decided about earlier calls, as after a backend is tuned anew."""
+        self._recipes.clear()
+        self._shortcuts.clear()
 
     def _plan(
         self, key: object, planner: Callable[..., Recipe], arguments: list[Any], *rest: object

@@ -41,7 +41,8 @@ class Plan(Unique):
             ]
         self._memory = [view.spec.library.memory(view.array) for view in self._views]
         self._recipe = recipe  # owns the compiled code
-        self._borrow = recipe.device.borrow
+        self._ready = recipe.device.ready
+        self._library = self._views[0].spec.library
         self._stream = stream
         self._written = library.written
         self._out = self._views[slot].array if fresh else out
@@ -49,10 +50,16 @@ class Plan(Unique):
     @untraced
     def __call__(self, stream: object = None) -> Any:
         """Run on ``stream``, else on the one given to ``bind``, else on the current one."""
-        with self._borrow(self._views, self._stream if stream is None else stream) as queue:
-            self._written(self._out)
-            for launch in self._launches:
-                launch(queue)
+        stream = self._stream if stream is None else stream
+        if (queue := self._ready(self._library, stream)) is not None:
+            return self._run(queue)
+        with self._recipe.device.borrow(self._views, stream) as queue:
+            return self._run(queue)
+
+    def _run(self, queue: object) -> Any:
+        self._written(self._out)
+        for launch in self._launches:
+            launch(queue)
         return self._out
 
 

@@ -87,7 +87,7 @@ def test_each_cudnn_and_cuda_call_fails_in_turn(machine, libcudnn, monkeypatch):
 
     def settle():
         for op in ca.elu, fused:
-            op._recipes.clear()
+            op._forget()
         machine.synchronize_all()
         gpu.gpu(1).release_finished()
         gc.collect(0)

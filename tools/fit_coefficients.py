@@ -84,6 +84,13 @@ POLYNOMIALS = {
         (-0.347, 0.347),
         {"short": 3, "float32": 5, "float64": 10},
     ),
+    "TANH": (
+        "tanh(r) = r + r**3 * P(r*r) for |r| <= ln(2) / 4",
+        lambda z: (mp.tanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z,
+        (0, 0.0301),
+        {"short": 1, "float32": 2, "float64": 6},
+    ),
     "LOG1P": (
         "log1p(u) = u + u*u * P(u) for 0 <= u <= 1",
         lambda u: (mp.log1p(u) - u) / u**2,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cudnn_act.devices.base import Device
@@ -34,9 +34,20 @@ class View(NamedTuple):
 make = tuple.__new__
 
 
+class Glance(NamedTuple):
+    """Quick getters for arrays of one exact type, which need no check that these do not show."""
+
+    #: Each gives something hashable that is equal only if ``view`` would give the same ``Spec``.
+    as_input: Callable[[Any], object]
+    as_out: Callable[[Any], object]
+    pointer: Callable[[Any], int]
+    type: type
+
+
 class Library:
     """The adapter for one kind of array."""
 
+    glance: Glance | None = None
     #: Its memory comes from an allocator whose reuse we cannot order, on any stream.
     foreign = False
     #: A result can be written to again later, as a plan does.

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from cudnn_act import dtypes
 from cudnn_act.arrays import overlap
-from cudnn_act.arrays.base import Library, Spec, View, make
+from cudnn_act.arrays.base import Glance, Library, Spec, View, make
 from cudnn_act.devices.gpu import Gpu, GpuQueue, capturing, cupy, gpu, runtime
 
 
+_LOOK = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
+
+
 class CuPy(Library):
+    @property
+    def glance(self) -> Glance:  # type: ignore[override]  # not at import, which needs no CuPy
+        return Glance(_LOOK, _LOOK, operator.attrgetter("data.ptr"), cupy().ndarray)
+
     def view(self, array: Any, write: bool) -> View:
         data = array.data
         dtype = dtypes.from_numpy(array.dtype)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import sys
 from typing import Any
 
 import numpy as np
 
 from cudnn_act import dtypes
-from cudnn_act.arrays.base import Library, Spec, View, make, read_only
+from cudnn_act.arrays.base import Glance, Library, Spec, View, make, read_only
 from cudnn_act.devices.base import HOST
 
 # NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
@@ -17,15 +18,24 @@ from cudnn_act.devices.base import HOST
 _word_at = ctypes.c_size_t.from_address
 _DATA_OFFSET = object.__basicsize__
 
-_NATIVE = {dtype.numpy: dtype for dtype in dtypes.DType}
+#: The supported dtypes in the native byte order, as they are met.
+_NATIVE: dict[Any, dtypes.DType] = {}
 
 
 class NumPy(Library):
+    glance = Glance(
+        operator.attrgetter("dtype", "shape", "strides"),
+        operator.attrgetter("dtype", "shape", "strides", "flags.writeable"),
+        lambda array: _word_at(id(array) + _DATA_OFFSET).value,
+        np.ndarray,
+    )
+
     def view(self, array: Any, write: bool) -> View:
         dtype = _NATIVE.get(array.dtype) if type(array) is np.ndarray else None
         if dtype is None:
             array = _plain(array, write)
             dtype = dtypes.from_numpy(array.dtype)
+            _NATIVE[dtype.numpy] = dtype
         if write and not array.flags.writeable:
             raise read_only()
         spec = make(Spec, (self, HOST, dtype, array.shape, array.strides))

@@ -76,7 +76,7 @@ class Recipe:
         self._scalars: Memo[bytes, list[Any]] = Memo(64)
         self._launches: list[Launch] | None = None
         self._pack: Callable[..., bytes] | None = None
-        self._hazards = list(self._find_hazards([s for s in results if s < slots.given]))
+        self.hazards = list(self._find_hazards([s for s in results if s < slots.given]))
         self._harmless: Memo[tuple[int, int, int], bool] = Memo(64)
 
     def launches(self) -> list[Launch]:
@@ -113,9 +113,9 @@ class Recipe:
 
     def check(self, pointers: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
         """Refuse overlaps and bad numbers. Gives each step's scalars."""
-        for out, other, low, high in self._hazards:
+        for out, other, low, high in self.hazards:
             if low < (distance := pointers[out] - pointers[other]) < high:
-                self._check_overlap(out, other, distance)
+                self.check_overlap(out, other, distance)
         if self._pack is None:
             self._pack = struct.Struct(f"{len(numbers)}d").pack
         try:
@@ -143,7 +143,7 @@ class Recipe:
                     mine, theirs = overlap.extent(specs[out]), overlap.extent(specs[other])
                     yield out, other, theirs[0] - mine[1], theirs[1] - mine[0]
 
-    def _check_overlap(self, out: int, other: int, distance: int) -> None:
+    def check_overlap(self, out: int, other: int, distance: int) -> None:
         if (out, other, distance) in self._harmless:
             return
         mine, theirs = self.slots.specs[out], self.slots.specs[other]

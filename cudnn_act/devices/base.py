@@ -30,6 +30,10 @@ class Device:
         """A queue for a plan: ordering and lifetime are the caller's."""
         return self.submit(views, stream)
 
+    def ready(self, library: Any, stream: object) -> Queue | None:
+        """A queue that needs no entering, if a call on ``library``'s arrays has nothing to arrange."""
+        return None
+
 
 class Host(Device):
     backends = ("cpu",)
@@ -38,6 +42,8 @@ class Host(Device):
         if stream is not None:
             check_stream(stream)
         return _AT_ONCE
+
+    ready = submit  # type: ignore[assignment]
 
     def __str__(self) -> str:
         return "the host"

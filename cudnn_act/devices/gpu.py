@@ -108,12 +108,24 @@ class Gpu(Device):
         #: Per stream, events with the arrays that must outlive them.
         self._in_flight: dict[int, collections.deque[tuple[int, object]]] = {}
         self._lock = threading.RLock()
+        self._latest = GpuQueue(self, (), None)
 
     def submit(self, views: Sequence[Any], stream: object) -> GpuQueue:
         return _OrderedQueue(self, views, stream)
 
     def borrow(self, views: Sequence[Any], stream: object) -> GpuQueue:
         return GpuQueue(self, views, stream)
+
+    def ready(self, library: Any, stream: object) -> GpuQueue | None:
+        if self._in_flight or runtime().getDevice() != self.index:
+            return None
+        handle = library.current_stream(self)
+        if stream is not None and self.resolve(stream) != handle:
+            return None
+        if (queue := self._latest).ptr != handle:
+            queue = GpuQueue(self, (), None)
+            queue.ptr, self._latest = handle, queue
+        return queue
 
     def current(self) -> Any:
         """A context in which this is the current device."""
@@ -170,6 +182,7 @@ class GpuQueue(Queue):
         self.device = device
         self._views = views
         self._stream = stream
+        self.ptr = 0
 
     def __enter__(self) -> GpuQueue:
         api, device = runtime(), self.device
@@ -178,7 +191,7 @@ class GpuQueue(Queue):
             api.setDevice(device.index)
         try:
             if self._stream is None:
-                self.ptr: int = self._views[0].spec.library.current_stream(device)
+                self.ptr = self._views[0].spec.library.current_stream(device)
             else:
                 self.ptr = device.resolve(self._stream)
             self._begin()

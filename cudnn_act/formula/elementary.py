@@ -163,16 +163,14 @@ def exp(x: Value, factor: Real = 1.0) -> Value:
     return first * factor * second
 
 
-def expm1_bounded(y: Value, rate: float = 1.0, *, near: bool = True) -> Value:
-    """``expm1(rate * y) / rate`` for ``|rate * y| <= 87`` (708 in float64).
+def expm1_bounded(x: Value, *, near: bool = True) -> Value:
+    """``expm1(x)`` for ``|x| <= 88`` (709 in float64).
 
-    ``near`` is as accurate for negative exponents, and loses ``rate * y / 20`` ULP at positive.
+    ``near`` is as accurate for a negative ``x``, and loses about ``x / 20`` ULP for a positive one.
     """
-    r, k = _reduce(y, rate, precision().bias, near=near)
-    terms = [term * rate ** (n + 1) for n, term in enumerate(fitted(coefficients.EXPM1))]
+    r, k = _reduce(x, 1.0, precision().bias, near=near)
     power = _power_of_two(k)
-    offset = power - 1 if rate == 1 else fma(power, 1 / rate, -1 / rate)
-    return fma(power, fma(r * r, polynomial(r, terms), r), offset)
+    return fma(power, fma(r * r, polynomial(r, fitted(coefficients.EXPM1)), r), power - 1)
 
 
 def saturation_point() -> float:
@@ -185,7 +183,20 @@ def logistic(x: Value) -> Value:
     drop = int(precision().pick(32, 128))
     x = at_most(at_least(x, precision().pick(-105.0, -747.0)), saturation_point())
     r, k = _reduce(x, -1.0, precision().bias - drop)
-    return reciprocal(fma(_exp_reduced(r, -1.0), _power_of_two(k), 2.0**-drop)) * 2.0**-drop
+    below = fma(_exp_reduced(r, -1.0), _power_of_two(k), 2.0**-drop)
+    return reciprocal(below) * 2.0**-drop if precision().short else 2.0**-drop / below
+
+
+def hyperbolic_tangent(x: Value) -> Value:
+    """By the addition theorem, from ``t = tanh(r)`` and ``tanh(x - r) = (2**k - 1) / (2**k + 1)``.
+
+    Negating ``x`` only scales both sides of the quotient, so the result is exactly odd.
+    """
+    cap = saturation_point() / 2
+    r, k = _reduce(at_most(at_least(x, -cap), cap), 2.0, precision().bias, near=True)
+    t = fma(r * r * r, polynomial(r * r, fitted(coefficients.TANH)), r)
+    less, more = _power_of_two(k) - 1, _power_of_two(k) + 1
+    return quotient(fma(t, more, less), fma(t, less, more))
 
 
 def log1p_unit(u: Value) -> Value:

@@ -13,6 +13,7 @@ from cudnn_act.formula.elementary import (
     decay,
     exp,
     expm1_bounded,
+    hyperbolic_tangent,
     log1p_unit,
     logistic,
     quotient,
@@ -111,8 +112,7 @@ def tanh(x: Value) -> Value:
     >>> ca.tanh(np.array([-1.0, 0.0]))
     array([-0.76159416,  0.        ])
     """
-    m = expm1_bounded(at_most(abs(x), saturation_point() / 2), 2.0)
-    return copy_sign(quotient(m, m + 1), x)
+    return hyperbolic_tangent(x)
 
 
 @derivative_of(tanh)

@@ -50,9 +50,10 @@ class Target(NamedTuple):
 
     @property
     def attributes(self) -> str:
-        # Without these LLVM splits 512-bit vectors in two on most processors that have them.
+        # Without the widths LLVM splits 512-bit vectors in two on most processors that have them.
+        # Without the alignment, spills cross cache lines in one process and not in the next.
         bits = self.vector_bits
-        return f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        return f'nounwind alignstack=64 "stackrealign" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
 
 
 @functools.cache

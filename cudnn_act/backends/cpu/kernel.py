@@ -12,6 +12,8 @@ from cudnn_act.formula.program import Instruction, Program
 
 #: Every kernel's step divides this many elements.
 MAX_STEP = 128
+#: Bytes that inputs are prefetched ahead: worth 5 to 15% out of the cache, and free in it.
+_AHEAD = 2048
 
 _ARITHMETIC = {
     **{"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "quotient": "fdiv"},
@@ -100,6 +102,7 @@ class _Printer:
         }
         add("  %bypass = icmp ne i64 %streaming, 0\n  br label %loop\nloop:")
         add("  %i = phi i64 [ 0, %entry ], [ %next, %latch ]")
+        self._prefetch()
         values: list[list[_Vector]] = []
         for position, instruction in enumerate(program.instructions):
             if position in fixed:
@@ -109,13 +112,30 @@ class _Printer:
                 values.append([self._widen(self._load(n, inputs[n], c), inputs[n]) for c in chains])
             else:
                 args = [[values[arg][c] for arg in instruction.args] for c in chains]
-                values.append([self._apply(instruction.op, each) for each in args])
+                results = [self._apply(instruction.op, each) for each in args]
+                values.append(self._abreast(results) if instruction.op == "fma" else results)
         self._write([values[position] for position in program.outputs])
         add(f"latch:\n  %next = add nuw i64 %i, {self._signature.step}")
         add("  %more = icmp ult i64 %next, %count\n  br i1 %more, label %loop, label %exit")
         add("exit:\n  ret void\n}\n")
         tail = [f"attributes #0 = {{ {target.attributes} }}", "!0 = !{i32 1}\n"]
         return "\n".join([*self._lines, *self._globals.values(), *tail])
+
+    def _abreast(self, vectors: list[_Vector]) -> list[_Vector]:
+        """Keep the chains interleaved, with an empty instruction that takes and gives them all.
+
+        LLVM would run one chain's whole polynomial before the next one's, to save registers. The
+        processor does not look far enough ahead to overlap them again.
+        """
+        if len(vectors) == 1 or not self._signature.target.is_x86:
+            return vectors
+        types = "{" + ", ".join(vector.type for vector in vectors) + "}"
+        constraints = ",".join(["=v"] * len(vectors) + [str(n) for n in range(len(vectors))])
+        operands = ", ".join(map(str, vectors))
+        tied = self._name(f'call {types} asm "", "{constraints}"({operands}) nounwind memory(none)')
+        return [
+            self._emit(self._real, f"extractvalue {types} {tied}, {n}") for n in range(len(vectors))
+        ]
 
     def _write(self, results: Sequence[Sequence[_Vector]]) -> None:
         _, inputs, outputs, _, _ = self._signature
@@ -235,6 +255,15 @@ class _Printer:
     def _address(self, array: int, dtype: DType, chain: int) -> str:
         start = self._name(f"getelementptr {_STORED[dtype]}, ptr %array{array}, i64 %i")
         return self._name(f"getelementptr {_STORED[dtype]}, ptr {start}, i64 {chain * self._lanes}")
+
+    def _prefetch(self) -> None:
+        """While it computes, the processor asks for too little to keep memory busy by itself."""
+        self._globals["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
+        for n, dtype in enumerate(self._signature.inputs):
+            start = self._address(n, dtype, 0)
+            for offset in range(0, self._signature.step * dtype.size, 64):
+                at = self._name(f"getelementptr i8, ptr {start}, i64 {_AHEAD + offset}")
+                self._lines.append(f"  call void @llvm.prefetch.p0(ptr {at}, i32 0, i32 3, i32 1)")
 
     def _load(self, array: int, dtype: DType, chain: int) -> _Vector:
         at, element = self._address(array, dtype, chain), _STORED[dtype]
