@@ -1,9 +1,11 @@
 """The CPU backend against torch, onnxruntime, OpenCV and NumPy. Each section yields rows."""
 
 import functools
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 
 import ml_dtypes
 import numpy as np
@@ -204,7 +206,11 @@ print(imported - start, loaded - imported, max(first))
 
 
 def start_up():
-    runs = [subprocess.check_output([sys.executable, "-c", _START_UP]).split() for _ in range(7)]
+    """With bytecode cached, as it is after an install."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", _START_UP]
+        _, *runs = (subprocess.check_output(command, env=environment).split() for _ in range(8))
     medians = [statistics.median(map(float, column)) for column in zip(*runs, strict=True)]
     names = ("import", "first call, loading LLVM", "slowest first call of a new activation")
     yield {"seconds": dict(zip(names, medians, strict=True))}

@@ -16,8 +16,8 @@ from cudnn_act.calls.backward import plan_backward
 from cudnn_act.calls.definition import NUMBER, Definition
 from cudnn_act.calls.forward import plan_forward
 from cudnn_act.calls.recipe import Recipe, as_floats
-from cudnn_act.calls.uses import Separated, uses
 from cudnn_act.calls.shortcuts import Shortcuts, signature
+from cudnn_act.calls.uses import Separated, uses
 from cudnn_act.formula.graph import NeedsConstant
 from cudnn_act.locks import BUILDING, Memo
 from cudnn_act.plan import Explanation, Plan
@@ -183,6 +183,13 @@ class Op:
         y: Any = None,
         native: object = None,
     ) -> Any:
+        glimpse = shortcut = None
+        pointers: list[int] = []
+        if y is None and (wrt is None or type(wrt) is str):
+            glimpse, pointers = signature((*values, dy), out, (backend, wrt))
+            shortcut = self._shortcuts.get(glimpse)
+        if shortcut and (result := shortcut.run(pointers, out, stream, native)) is not None:
+            return result
         names, outs = _targets(wrt, out)
         try:
             arguments, views, numbers = gather(self._definition, values)
@@ -198,7 +205,10 @@ class Op:
             )
             if recipe is None:
                 return self._backward(dy, values, wrt, out, stream, backend, y, native)
-            made = recipe.run(views + [view for view in extra if view], numbers, stream, native)
+            views += [view for view in extra if view]
+            made = recipe.run(views, numbers, stream, native)
+            if shortcut is None:
+                self._shortcuts.learn(glimpse, pointers, recipe, views, numbers)
             results = [
                 new if given is None else given for new, given in zip(made, outs, strict=True)
             ]

@@ -262,3 +262,19 @@ def test_a_stream_is_current_for_one_thread_only(cuda):
         thread.start()
         thread.join()
     assert seen == [0]
+
+
+def test_a_repeated_call_still_follows_the_stream_and_the_device(two_gpus, delay):
+    cuda, other = two_gpus, side_stream(two_gpus)
+    x, y, z = (cuda.put(X) for _ in range(3))
+    for _ in range(4):
+        double(x, out=z)
+    delay()
+    double(x, out=y)
+    double(y, out=z, stream=other)
+    np.testing.assert_array_equal(read(cuda, z, other), 4 * X)
+    cuda.cupy.cuda.Device().synchronize()
+    double(x, out=y)
+    with cuda.cupy.cuda.Device(1):
+        double(y, out=z)
+    np.testing.assert_array_equal(cuda.get(z), 4 * X)

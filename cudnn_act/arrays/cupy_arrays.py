@@ -13,7 +13,6 @@ from cudnn_act.arrays import overlap
 from cudnn_act.arrays.base import Glance, Library, Spec, View, make
 from cudnn_act.devices.gpu import Gpu, GpuQueue, capturing, cupy, gpu, runtime
 
-
 _LOOK = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
 
 

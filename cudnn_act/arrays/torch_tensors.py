@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from cudnn_act import dtypes
-from cudnn_act.arrays import cupy_arrays
+from cudnn_act.arrays import cupy_arrays, huge_pages
 from cudnn_act.arrays.base import Detour, Library, Shape, Spec, View, make
 from cudnn_act.arrays.torch_autograd import AUTOGRAD
 from cudnn_act.devices.base import HOST, Device
@@ -51,6 +51,7 @@ class Torch(Library):
         strides, dtype = _in_torchs_terms(spec)
         if not isinstance(device := spec.device, Gpu):
             array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=_CPU)
+            huge_pages.advise(array.data_ptr(), array.nbytes)
         elif queue.ptr == self.current_stream(device):
             array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=device.index)
         else:
@@ -61,6 +62,9 @@ class Torch(Library):
     def written(self, array: Any) -> None:
         # Autograd notices that a saved tensor has changed by this counter alone.
         torch.autograd.graph.increment_version(array)
+
+    def is_copied(self, array: Any) -> bool:
+        return bool(array.is_neg())
 
     def memory(self, array: Any) -> object:
         return array.untyped_storage()  # `module.to(...)` gives a parameter another one

@@ -88,7 +88,7 @@ def refuse_copies(definition: Definition, values: Sequence[Any]) -> None:
         if isinstance(library, Library) and library.is_copied(value):
             raise ValueError(
                 f"{name} has to be converted, so a plan would not see later changes to it; "
-                "bind a plain copy in the native byte order"
+                "bind a plain copy of it"
             )
 
 

@@ -18,15 +18,15 @@ _GLANCES: dict[type, Glance] = {}
 _PLAIN = frozenset((float, int, str, type(None)))
 
 
-def signature(values: Sequence[Any], out: Any, backend: Any) -> tuple[Any, list[int]]:
+def signature(values: Sequence[Any], out: Any, options: Any) -> tuple[Any, list[int]]:
     """What identifies a call but for its addresses, and those. None if a glance cannot tell."""
-    key, pointers = [backend], []
+    key, pointers = [options], []
     for value in values:
         if (glance := _GLANCES.get(type(value))) is not None:
             key.append(glance[0](value))
             pointers.append(glance[2](value))
         elif type(value) in _PLAIN:
-            key.append(value or repr(value))  # 0.0 and -0.0 are equal, but not the same
+            key.append(value or (repr(value),))  # 0.0 and -0.0 are equal, but not the same
         else:
             return None, pointers
     if out is not None:
@@ -38,7 +38,7 @@ def signature(values: Sequence[Any], out: Any, backend: Any) -> tuple[Any, list[
 
 
 class Shortcut:
-    """A forward recipe of one launch, with its numbers in place."""
+    """A recipe of one launch and one result, with its numbers in place."""
 
     __slots__ = ("_hazards", "_launch", "_library", "_queue", "_recipe", "_result", "_scalars")
 

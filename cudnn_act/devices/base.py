@@ -31,7 +31,7 @@ class Device:
         return self.submit(views, stream)
 
     def ready(self, library: Any, stream: object) -> Queue | None:
-        """A queue that needs no entering, if a call on ``library``'s arrays has nothing to arrange."""
+        """A queue that needs no entering, if a call on such arrays has nothing to arrange."""
         return None
 
 

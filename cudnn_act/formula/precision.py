@@ -49,6 +49,8 @@ class Precision:
         """The encoding of the representable number nearest to ``value``."""
         if self.width == 64:
             return int.from_bytes(struct.pack("<d", value), "little")
+        if math.isnan(value):
+            return 0x7FC00000
         sign = self.sign_bit if math.copysign(1.0, value) < 0 else 0
         if abs(value) < 2.0**-126:
             return sign | round(abs(value) * 2.0**149)

@@ -13,6 +13,7 @@ from onnx.backend import base
 from cudnn_act.errors import BackendUnavailableError
 from cudnn_act.onnx import devices, regions
 from cudnn_act.onnx.lowering import Lowering
+from cudnn_act.onnx.recycling import Recycler
 from cudnn_act.onnx.steps import BOOL, Tensor
 
 
@@ -82,6 +83,8 @@ class Prepared(base.BackendRep):
         self._required = [name for name in graph.inputs if name not in graph.defaults]
         self._result = base.namedtupledict("Outputs", [v.name for v in model.graph.output])
         self._kernels = regions.kernels(graph.steps, set(graph.outputs), graph.stored)
+        outputs = set(graph.outputs)
+        self._recyclers = {k: Recycler(k) for k in self._kernels if k.output in outputs}
         self._likes = {d: device.keep(np.zeros((), d)) for d in {k.dtype for k in self._kernels}}
         self._last_reader = {tensor: k for k in self._kernels for tensor in k.inputs}
         self._constants = {graph.inputs[n]: device.keep(a) for n, a in graph.defaults.items()}
@@ -104,7 +107,8 @@ class Prepared(base.BackendRep):
             values[self._inputs[name]] = placed
         for kernel in self._kernels:
             arguments = [values[tensor] for tensor in kernel.inputs]
-            values[kernel.output] = kernel(self._likes[kernel.dtype], arguments)
+            run = self._recyclers.get(kernel, kernel)
+            values[kernel.output] = run(self._likes[kernel.dtype], arguments)
             for tensor in kernel.inputs:
                 if self._last_reader.get(tensor) is kernel:
                     del values[tensor]

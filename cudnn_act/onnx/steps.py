@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,10 +74,10 @@ class Kernel:
         self._origin = last.origin
         self._op = _fused(_structure(steps, self.inputs))
 
-    def __call__(self, like: Any, arguments: Iterable[Any]) -> Any:
+    def __call__(self, like: Any, arguments: Sequence[Any], out: Any = None) -> Any:
         """``like`` is never read, but gives the result its device and ``self.dtype``."""
         try:
-            return self._op(like, *arguments)
+            return self._op(like, *arguments, out=out)
         except ValueError as error:
             raise ValueError(f"cannot compute {self._origin}: {error}") from error
 

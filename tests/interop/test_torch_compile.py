@@ -191,8 +191,8 @@ def test_tracers_that_would_miss_a_plain_op_are_refused(torch):
 
     x = torch.ones(3)
     with pytest.raises(TypeError, match="torch is tracing"):
-        make_fx(lambda x: ca.silu(x))(x)  # noqa: PLW0108
+        make_fx(lambda x: ca.silu(x))(x)
     with pytest.raises(TypeError, match="torch is tracing"):
-        torch.jit.trace(lambda x: ca.silu(x), x)  # noqa: PLW0108
+        torch.jit.trace(lambda x: ca.silu(x), x)
     with torch._subclasses.FakeTensorMode(), pytest.raises(TypeError, match="torch is tracing"):
         ca.silu(x)

@@ -20,9 +20,9 @@ def launches(monkeypatch):
     """The generated source of each kernel that runs."""
     sources, launch = [], steps.Kernel.__call__
 
-    def record(kernel, like, arguments):
+    def record(kernel, like, arguments, out=None):
         sources.append(kernel._op.explain(like, *arguments).source)
-        return launch(kernel, like, arguments)
+        return launch(kernel, like, arguments, out)
 
     monkeypatch.setattr(steps.Kernel, "__call__", record)
     return sources
@@ -273,3 +273,19 @@ def test_wrong_inputs_are_explained(inputs, error, message):
     made = model("[sum] y = Add(x, b)", inputs="float[N,3,4] x, float[] b")
     with pytest.raises(error, match=message):
         Backend.prepare(made).run(inputs)
+
+
+def test_a_large_result_is_reused_only_once_nothing_refers_to_it():
+    text = '<ir_version: 9, opset_import: ["": 20]> g (float[n] x) => (float[n] y) { y = Neg(x) }'
+    prepared, x = Backend.prepare(onnx.parser.parse_model(text)), np.ones(1 << 22, np.float32)
+    corner = prepared.run([x]).y[:2]
+    address = corner.ctypes.data
+    second = prepared.run([2 * x]).y
+    assert (corner.tolist(), second[0]) == ([-1, -1], -2)
+    del corner
+    decoy = np.empty_like(x)  # would get that memory if it had been freed
+    third = prepared.run([3 * x]).y
+    assert decoy.ctypes.data != third.ctypes.data == address
+    assert (third == -3).all()
+    del third
+    assert prepared.run([x[1:]]).y.shape == (x.size - 1,)

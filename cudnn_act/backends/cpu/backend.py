@@ -23,7 +23,7 @@ from cudnn_act.locks import built_once
 #: From this much traffic on the output would not stay in any cache, so stores bypass them.
 STREAMING_BYTES = 32 << 20
 #: A thread is only started for this much work, which is several times what starting it costs.
-NANOSECONDS_PER_THREAD = 150_000
+NANOSECONDS_PER_THREAD = 80_000
 
 _COPY = Program(DOUBLE, (Instruction("input", Kind.REAL),), outputs=(0,), inputs=1, uniforms=0)
 

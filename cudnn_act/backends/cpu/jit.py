@@ -52,8 +52,8 @@ class Target(NamedTuple):
     def attributes(self) -> str:
         # Without the widths LLVM splits 512-bit vectors in two on most processors that have them.
         # Without the alignment, spills cross cache lines in one process and not in the next.
-        bits = self.vector_bits
-        return f'nounwind alignstack=64 "stackrealign" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        widths = (f'"{key}-vector-width"="{self.vector_bits}"' for key in ("min-legal", "prefer"))
+        return f'nounwind alignstack=64 "stackrealign" {" ".join(widths)}'
 
 
 @functools.cache

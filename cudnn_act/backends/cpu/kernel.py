@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudnn_act.backends.cpu.jit import Target
+from cudnn_act.backends.cpu.vectors import STORED, Emitter, Vector
 from cudnn_act.dtypes import DType
 from cudnn_act.formula.primitives import LIBRARY_CALLS, Kind
 from cudnn_act.formula.program import Instruction, Program
@@ -24,13 +25,6 @@ _ARITHMETIC = {
 _INTRINSICS = {
     **{"fma": "fma", "abs": "fabs", "sqrt": "sqrt"},
     **{"floor": "floor", "ceil": "ceil", "rint": "rint"},
-}
-_STORED = {
-    DType.FLOAT16: "i16",
-    DType.BFLOAT16: "i16",
-    DType.FLOAT32: "float",
-    DType.FLOAT64: "double",
-    DType.BOOL: "i8",
 }
 
 
@@ -53,21 +47,17 @@ class Signature(NamedTuple):
         return 4 if len(self.program.instructions) < 400 else 1
 
     @property
-    def step(self) -> int:
-        return self.lanes * self.chains
+    def paired(self) -> bool:
+        """Whether two chains take the even and the odd halves of the same 32-bit words.
 
-
-class _Vector(NamedTuple):
-    element: str
-    name: str
-    lanes: int
+        That spares all shuffles. It permutes the lanes, so every array has to be bfloat16.
+        """
+        every = {*self.inputs, *self.outputs} == {DType.BFLOAT16}
+        return every and not self.sums and self.chains > 1 and self.program.precision.width == 32
 
     @property
-    def type(self) -> str:
-        return f"<{self.lanes} x {self.element}>"
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+    def step(self) -> int:
+        return self.lanes * self.chains
 
 
 def print_kernel(signature: Signature) -> str:
@@ -75,15 +65,10 @@ def print_kernel(signature: Signature) -> str:
     return _Printer(signature).module()
 
 
-class _Printer:
+class _Printer(Emitter):
     def __init__(self, signature: Signature) -> None:
+        super().__init__(signature.target, signature.program.precision.width)
         self._signature = signature
-        self._lanes = signature.lanes
-        self._width = signature.program.precision.width
-        self._real = "float" if self._width == 32 else "double"
-        self._bits = f"i{self._width}"
-        self._hardware_halves = signature.target.has("f16c") or signature.target.is_arm
-        self._lines: list[str] = []
         self._globals: dict[str, str] = {}
 
     def module(self) -> str:
@@ -103,13 +88,12 @@ class _Printer:
         add("  %bypass = icmp ne i64 %streaming, 0\n  br label %loop\nloop:")
         add("  %i = phi i64 [ 0, %entry ], [ %next, %latch ]")
         self._prefetch()
-        values: list[list[_Vector]] = []
+        values: list[list[Vector]] = []
         for position, instruction in enumerate(program.instructions):
             if position in fixed:
                 values.append([fixed[position] for _ in chains])
             elif instruction.op == "input":
-                n = instruction.attr
-                values.append([self._widen(self._load(n, inputs[n], c), inputs[n]) for c in chains])
+                values.append(self._read(instruction.attr))
             else:
                 args = [[values[arg][c] for arg in instruction.args] for c in chains]
                 results = [self._apply(instruction.op, each) for each in args]
@@ -121,7 +105,7 @@ class _Printer:
         tail = [f"attributes #0 = {{ {target.attributes} }}", "!0 = !{i32 1}\n"]
         return "\n".join([*self._lines, *self._globals.values(), *tail])
 
-    def _abreast(self, vectors: list[_Vector]) -> list[_Vector]:
+    def _abreast(self, vectors: list[Vector]) -> list[Vector]:
         """Keep the chains interleaved, with an empty instruction that takes and gives them all.
 
         LLVM would run one chain's whole polynomial before the next one's, to save registers. The
@@ -137,12 +121,27 @@ class _Printer:
             self._emit(self._real, f"extractvalue {types} {tied}, {n}") for n in range(len(vectors))
         ]
 
-    def _write(self, results: Sequence[Sequence[_Vector]]) -> None:
+    def _read(self, array: int) -> list[Vector]:
+        dtype, chains = self._signature.inputs[array], range(self._signature.chains)
+        if not self._signature.paired:
+            return [self._widen(self._load(array, dtype, chain), dtype) for chain in chains]
+        halves = []
+        for chain in chains[::2]:
+            at = self._address(array, dtype, chain)
+            words = self._emit("i32", f"load <{self._lanes} x i32>, ptr {at}, align 1")
+            halves += [self._binary("shl", words, 16), self._binary("and", words, -1 << 16)]
+        return [self._cast("bitcast", half, "float") for half in halves]
+
+    def _write(self, results: Sequence[Sequence[Vector]]) -> None:
         _, inputs, outputs, _, _ = self._signature
         stores = []
         for n, vectors in enumerate(results, len(inputs)):
             for chain, vector in enumerate(vectors):
-                if n - len(inputs) < len(outputs):
+                if self._signature.paired:
+                    if chain % 2:
+                        at = self._address(n, DType.BFLOAT16, chain - 1)
+                        stores.append((self._pair(vectors[chain - 1], vector), at))
+                elif n - len(inputs) < len(outputs):
                     dtype = outputs[n - len(inputs)]
                     stores.append((self._narrow(vector, dtype), self._address(n, dtype, chain)))
                 else:
@@ -161,39 +160,18 @@ class _Printer:
 
     # Instructions
 
-    def _name(self, expression: str) -> str:
-        name = f"%v{len(self._lines)}"
-        self._lines.append(f"  {name} = {expression}")
-        return name
-
-    def _emit(self, element: str, expression: str) -> _Vector:
-        return _Vector(element, self._name(expression), self._lanes)
-
-    def _splat(self, element: str, text: object) -> _Vector:
-        return _Vector(element, f"splat ({element} {text})", self._lanes)
-
-    def _binary(self, opcode: str, a: _Vector, b: _Vector | int | str) -> _Vector:
-        other = b if isinstance(b, _Vector) else self._splat(a.element, b)
-        return self._emit("i1" if "cmp" in opcode else a.element, f"{opcode} {a}, {other.name}")
-
-    def _cast(self, opcode: str, value: _Vector, element: str) -> _Vector:
-        return self._emit(element, f"{opcode} {value} to <{self._lanes} x {element}>")
-
-    def _select(self, condition: _Vector, a: _Vector, b: _Vector) -> _Vector:
-        return self._emit(a.element, f"select {condition}, {a}, {b}")
-
-    def _call(self, function: str, args: Sequence[_Vector]) -> _Vector:
+    def _call(self, function: str, args: Sequence[Vector]) -> Vector:
         return self._emit(
             self._real, f"call {args[0].type} {function}({', '.join(map(str, args))})"
         )
 
-    def _invariant(self, instruction: Instruction) -> _Vector:
+    def _invariant(self, instruction: Instruction) -> Vector:
         if instruction.op == "const":
             bits = self._splat(self._bits, instruction.attr)
         else:
             at = self._name(f"getelementptr {self._bits}, ptr %uniforms, i64 {instruction.attr}")
             word = self._name(f"load {self._bits}, ptr {at}, align 1")
-            empty = _Vector(self._bits, "poison", self._lanes)
+            empty = Vector(self._bits, "poison", self._lanes)
             first = self._emit(self._bits, f"insertelement {empty}, {self._bits} {word}, i64 0")
             mask = f"<{self._lanes} x i32> zeroinitializer"
             bits = self._emit(self._bits, f"shufflevector {first}, {empty}, {mask}")
@@ -202,12 +180,12 @@ class _Printer:
         if instruction.kind is Kind.BITS:
             return bits
         if instruction.op == "const":
-            return _Vector(
+            return Vector(
                 self._real, f"bitcast ({bits} to <{self._lanes} x {self._real}>)", self._lanes
             )
         return self._cast("bitcast", bits, self._real)
 
-    def _apply(self, op: str, args: Sequence[_Vector]) -> _Vector:
+    def _apply(self, op: str, args: Sequence[Vector]) -> Vector:
         first = args[0]
         if op in _ARITHMETIC:
             return self._binary(_ARITHMETIC[op], *args)
@@ -231,7 +209,7 @@ class _Printer:
         assert op == "neg", op
         return self._emit(self._real, f"fneg {first}")
 
-    def _lane_by_lane(self, op: str, args: Sequence[_Vector]) -> str:
+    def _lane_by_lane(self, op: str, args: Sequence[Vector]) -> str:
         """Define a vector function that calls the C library for each lane."""
         real, vector, count = self._real, args[0].type, range(len(args))
         scalar = f"@{op}f" if real == "float" else f"@{op}"
@@ -253,8 +231,8 @@ class _Printer:
     # Memory
 
     def _address(self, array: int, dtype: DType, chain: int) -> str:
-        start = self._name(f"getelementptr {_STORED[dtype]}, ptr %array{array}, i64 %i")
-        return self._name(f"getelementptr {_STORED[dtype]}, ptr {start}, i64 {chain * self._lanes}")
+        start = self._name(f"getelementptr {STORED[dtype]}, ptr %array{array}, i64 %i")
+        return self._name(f"getelementptr {STORED[dtype]}, ptr {start}, i64 {chain * self._lanes}")
 
     def _prefetch(self) -> None:
         """While it computes, the processor asks for too little to keep memory busy by itself."""
@@ -265,72 +243,6 @@ class _Printer:
                 at = self._name(f"getelementptr i8, ptr {start}, i64 {_AHEAD + offset}")
                 self._lines.append(f"  call void @llvm.prefetch.p0(ptr {at}, i32 0, i32 3, i32 1)")
 
-    def _load(self, array: int, dtype: DType, chain: int) -> _Vector:
-        at, element = self._address(array, dtype, chain), _STORED[dtype]
+    def _load(self, array: int, dtype: DType, chain: int) -> Vector:
+        at, element = self._address(array, dtype, chain), STORED[dtype]
         return self._emit(element, f"load <{self._lanes} x {element}>, ptr {at}, align 1")
-
-    def _convert(self, value: _Vector, element: str) -> _Vector:
-        if value.element == element:
-            return value
-        return self._cast("fpext" if element == "double" else "fptrunc", value, element)
-
-    def _widen(self, stored: _Vector, dtype: DType) -> _Vector:
-        if dtype is DType.BOOL:
-            return self._binary("icmp ne", stored, 0)
-        if dtype is DType.BFLOAT16:
-            shifted = self._binary("shl", self._cast("zext", stored, "i32"), 16)
-            stored = self._cast("bitcast", shifted, "float")
-        elif dtype is DType.FLOAT16 and self._hardware_halves:
-            stored = self._cast("fpext", self._cast("bitcast", stored, "half"), "float")
-        elif dtype is DType.FLOAT16:
-            stored = self._half_to_float(stored)
-        return self._convert(stored, self._real)
-
-    def _narrow(self, value: _Vector, dtype: DType) -> _Vector:
-        # LLVM's own conversions crash without F16C, and to bfloat16 crash or flush subnormals.
-        if dtype.size > 2:
-            return self._convert(value, _STORED[dtype])
-        value = self._convert(value, "float")
-        if dtype is DType.FLOAT16 and self._hardware_halves:
-            return self._cast("bitcast", self._cast("fptrunc", value, "half"), "i16")
-        if dtype is DType.FLOAT16:
-            return self._cast("trunc", self._float_to_half(value), "i16")
-        # Rounding could carry a NaN into the sign bit, or leave it an infinity.
-        bits = self._cast("bitcast", value, "i32")
-        is_nan = self._binary("fcmp uno", value, value)
-        rounded = self._select(is_nan, self._splat("i32", 0x7FC00000), self._round(bits, 16))
-        return self._cast("trunc", self._binary("lshr", rounded, 16), "i16")
-
-    def _round(self, bits: _Vector, dropped: int) -> _Vector:
-        """Add what makes dropping the low bits round to nearest, ties to even."""
-        odd = self._binary("and", self._binary("lshr", bits, dropped), 1)
-        return self._binary("add", self._binary("add", bits, (1 << dropped - 1) - 1), odd)
-
-    def _half_to_float(self, stored: _Vector) -> _Vector:
-        bits = self._cast("zext", stored, "i32")
-        moved = self._binary("shl", self._binary("and", bits, 0x7FFF), 13)
-        scaled = self._binary(
-            "fmul", self._cast("bitcast", moved, "float"), "0x46F0000000000000"
-        )  # 2**112
-        special = self._binary("icmp uge", moved, 0x7C00 << 13)
-        finite = self._cast("bitcast", scaled, "i32")
-        magnitude = self._select(special, self._binary("or", moved, 0x7F800000), finite)
-        sign = self._binary("shl", self._binary("and", bits, 0x8000), 16)
-        return self._cast("bitcast", self._binary("or", magnitude, sign), "float")
-
-    def _float_to_half(self, value: _Vector) -> _Vector:
-        bits = self._cast("bitcast", value, "i32")
-        size = self._binary("and", bits, 0x7FFFFFFF)
-        # Adding 1/2 rounds to a multiple of 2**-24, which is float16's subnormal spacing.
-        aligned = self._binary("fadd", self._cast("bitcast", size, "float"), "0.5")
-        subnormal = self._binary("sub", self._cast("bitcast", aligned, "i32"), 0x3F000000)
-        result = self._binary("lshr", self._binary("sub", self._round(size, 13), 112 << 23), 13)
-        for test, bound, instead in (
-            ("icmp ult", 113 << 23, subnormal),
-            ("icmp uge", 143 << 23, self._splat("i32", 0x7C00)),
-            ("icmp ugt", 0x7F800000, self._splat("i32", 0x7E00)),
-        ):
-            result = self._select(self._binary(test, size, bound), instead, result)
-        return self._binary(
-            "or", result, self._binary("and", self._binary("lshr", bits, 16), 0x8000)
-        )
