@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -24,8 +24,14 @@ class FixedOp(Unique):
 
     def _validate(self, parameters: tuple[Any, ...]) -> None:
         """Refuse now what no dtype would accept. Each call checks again, in its own precision."""
-        stand_ins = (np.zeros(()),) * self._inputs
-        self._op._dry_run((*stand_ins, *parameters))
+        self._op._dry_run((*self._stand_ins((), np.float64), *parameters))
+
+    def _stand_ins(self, shape: Sequence[int], dtype: type) -> list[Any]:
+        """Inputs that take no memory."""
+        dtypes = (
+            bool if name == "condition" else dtype for name in self._op._names[: self._inputs]
+        )
+        return [np.broadcast_to(np.zeros((), each), shape) for each in dtypes]
 
     def _own(self, resource: Any, release: Callable[[Any], object]) -> None:
         self._owner = Owner(resource, release, type(self).__name__)

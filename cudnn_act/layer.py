@@ -90,7 +90,7 @@ class Layer(FixedOp):
     def flops(self, shape: Sequence[int]) -> int:
         """An estimate of the floating-point operations of ``forward`` on float32 of this shape."""
         self._owner.get()
-        stand_ins = (np.broadcast_to(np.float32(0), shape),) * self._inputs
+        stand_ins = self._stand_ins(shape, np.float32)
         (step,) = self._op._dry_run((*stand_ins, *self._parameters)).steps
         return step.flops
 

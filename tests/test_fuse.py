@@ -231,6 +231,11 @@ def test_reserved_and_variadic_parameters_are_refused(formula):
         ca.fuse(formula)
 
 
+def test_a_traced_value_has_no_array_attributes():
+    with pytest.raises(AttributeError, match=r"no \.shape.*pass it as an argument"):
+        ca.fuse(lambda x: x / x.shape[0])(np.ones(3))
+
+
 def test_a_value_that_outlives_its_trace_is_refused():
     kept = []
     ca.fuse(lambda x: kept.append(x) or x)(np.ones(1))

@@ -83,6 +83,11 @@ def test_a_bare_scale_layer_takes_its_weights_as_a_second_input():
         layer.forward(X)
 
 
+def test_a_layer_may_have_several_inputs():
+    assert_same_bits(ca.Layer("Where")(X > 0, X, 0.0), ca.relu(X))
+    assert_same_bits(ca.Layer("SwiGLU")(X, X), ca.swiglu(X, X))
+
+
 def test_flops_grow_with_the_shape_and_the_formula():
     assert ca.Layer("Scale", weights=W, bias=W).flops((2, 3, 5)) == 60
     assert ca.Layer("Relu").flops((10,)) < ca.Layer("Gelu").flops((10,))

@@ -145,8 +145,8 @@ def decay(
 
 
 def exp_reach() -> float:
-    """The largest exponent, of either sign, that ``exp_in_halves`` takes."""
-    return precision().pick(170.0, 1400.0)
+    """The largest exponent that ``exp_in_halves`` takes. At its negative, both halves are 0."""
+    return precision().pick(176.0, 1418.0)
 
 
 def exp_in_halves(y: Value, rate: float = 1.0) -> tuple[Value, Value]:
@@ -199,9 +199,10 @@ def hyperbolic_tangent(x: Value) -> Value:
     return quotient(fma(t, more, less), fma(t, less, more))
 
 
-def log1p_unit(u: Value) -> Value:
-    """``log1p(u)`` for ``0 <= u <= 1``."""
-    return fma(u * u, polynomial(u, fitted(coefficients.LOG1P)), u)
+def log1p_unit(first: Value, second: Value) -> Value:
+    """``log1p(u) / second`` for ``0 <= u = first * second <= 1``, even where ``u`` underflows."""
+    u = first * second
+    return fma(first * u, polynomial(u, fitted(coefficients.LOG1P)), first)
 
 
 def log(x: Value, correction: Value | None = None) -> Value:

@@ -209,6 +209,12 @@ class Value:
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError("a traced value cannot be indexed; slice the array and pass each part")
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a traced value stands for one element and has no .{name}; use this library's ops on "
+            "it, or work that out beforehand and pass it as an argument"
+        )
+
     def __repr__(self) -> str:
         return f"<traced {self.kind.value} value>"
 

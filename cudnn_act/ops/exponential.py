@@ -12,6 +12,8 @@ from cudnn_act.formula.elementary import (
     copy_sign,
     decay,
     exp,
+    exp_in_halves,
+    exp_reach,
     expm1_bounded,
     hyperbolic_tangent,
     log1p_unit,
@@ -21,7 +23,7 @@ from cudnn_act.formula.elementary import (
     saturation_point,
     vanishing_point,
 )
-from cudnn_act.formula.graph import Real, Value, precision, real, where
+from cudnn_act.formula.graph import Real, Value, fma, precision, real, where
 from cudnn_act.formula.parameters import Finite, NonZero
 from cudnn_act.ops.define import activation, derivative_of
 
@@ -128,7 +130,9 @@ def softplus(x: Value, beta: NonZero = 1.0) -> Value:
     array([  0.69314718, 100.        ])
     """
     t = beta * x
-    return where(t > 0, x, 0.0) + _over(log1p_unit(decay(magnitude(t)).value), beta)
+    # For a small beta the tail is a normal number long after the exponential has underflowed.
+    first, second = exp_in_halves(at_most(abs(t), exp_reach()), -1.0)
+    return fma(_over(log1p_unit(first, second), beta), second, where(t > 0, x, 0.0))
 
 
 @derivative_of(softplus)
