@@ -22,11 +22,11 @@ def signature(values: Sequence[Any], out: Any, options: Any) -> tuple[Any, list[
     """What identifies a call but for its addresses, and those. None if a glance cannot tell."""
     key, pointers = [options], []
     for value in values:
-        if (glance := _GLANCES.get(type(value))) is not None:
+        if type(value) in _PLAIN:
+            key.append(value or (repr(value),))  # 0.0 and -0.0 are equal, but not the same
+        elif (glance := _GLANCES.get(type(value))) is not None:
             key.append(glance[0](value))
             pointers.append(glance[2](value))
-        elif type(value) in _PLAIN:
-            key.append(value or (repr(value),))  # 0.0 and -0.0 are equal, but not the same
         else:
             return None, pointers
     if out is not None:

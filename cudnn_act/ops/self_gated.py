@@ -72,10 +72,11 @@ def swish(x: Value, alpha: Finite = 1.0) -> Value:
     array([-0.11920292,  0.88079708])
     """
     # Unlike in silu, x may be huge while t is not, so x cannot be capped.
-    t = alpha * safe_to_scale(x, alpha)
+    t = where(real(alpha) == 0, 0.0, alpha * x)
     first, second = exp_in_halves(at_most(abs(t), exp_reach()), -1.0)
     weighted = where(t < 0, where(t < -exp_reach(), 0.0, first * x * second), x)
-    return weighted * reciprocal(fma(first, second, 1.0))
+    below = fma(first, second, 1.0)
+    return weighted * reciprocal(below) if precision().short else weighted / below
 
 
 @derivative_of(swish)
