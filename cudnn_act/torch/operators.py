@@ -33,11 +33,13 @@ class Operator:
         self._registered = getattr(torch.ops.cudnn_act, name).default
 
     def __call__(self, x: Tensor, *rest: Any, inplace: bool = False) -> Tensor:
-        run: Callable[..., Tensor] = self._op
+        run: Callable[..., Tensor]
         if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or recording():
             run, rest = self._registered, (*rest, *self._defaults[1 + len(rest) :])
-        elif inplace and not (x.requires_grad and torch.is_grad_enabled()):
-            return run(x, *rest, out=x)
+        else:
+            run = self._op  # not sooner: torch 2.11's tracer cannot even look an op up
+            if inplace and not (x.requires_grad and torch.is_grad_enabled()):
+                return run(x, *rest, out=x)
         # The gradient is computed from the input, so autograd needs it as it was.
         return x.copy_(run(x.clone(), *rest)) if inplace else run(x, *rest)
 
