@@ -167,7 +167,8 @@ def test_descriptors_streams_and_plans_come_and_go_in_flat_memory(
             if n % 2:
                 act.close(), stream.close()
         gc.collect()
-        return process.memory_info().rss, len(gc.get_objects()), len(machine.streams)
+        objects = len(gc.get_objects())  # first, because that list itself takes megabytes
+        return process.memory_info().rss, objects, len(machine.streams)
 
     before, after = churn(1000), churn(count)
     assert after[0] - before[0] < 4 << 20

@@ -28,7 +28,21 @@ def test_a_view_that_spans_more_than_four_gibibytes(rig, empty):
 
 
 @pytest.mark.slow
-def test_every_row_of_more_than_2_to_the_32_elements(rig, empty):
+def test_a_dense_array_of_more_than_2_to_the_31_elements(rig, empty):
+    x, data = empty((1 << 31) + 70_001, np.float32), normal(30_000)
+    parts = [x[start : start + data.size] for start in (0, (1 << 31) - 999, x.size - data.size)]
+    for part in parts:
+        ca.identity(rig.put(data), out=part)
+    ca.scale_shift(x[1:], 2.0, out=x[1:])
+    assert_same_bits(rig.get(parts[0]), np.concatenate([data[:1], 2 * data[1:]]))
+    assert_same_bits(rig.get(parts[1]), 2 * data)
+    assert_same_bits(rig.get(parts[2]), 2 * data)
+
+
+@pytest.mark.slow
+def test_every_row_of_more_than_2_to_the_32_elements(rig, empty, request):
+    if "machine" in request.fixturenames:
+        pytest.skip("takes the simulated device over ten minutes")
     x = empty((ROWS, WIDTH), np.float16)
     rows, columns = np.arange(ROWS, dtype="f4")[:, None] % 251, np.arange(WIDTH, dtype="f4") % 7
     ca.fuse(lambda like, a, b: a - b)(
