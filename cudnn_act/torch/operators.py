@@ -39,7 +39,8 @@ class Operator:
         else:
             run = self._op  # not sooner: torch 2.11's tracer cannot even look an op up
             if inplace and not (x.requires_grad and torch.is_grad_enabled()):
-                return run(x, *rest, out=x)
+                run(x, *rest, out=x)
+                return x
         # The gradient is computed from the input, so autograd needs it as it was.
         return x.copy_(run(x.clone(), *rest)) if inplace else run(x, *rest)
 
