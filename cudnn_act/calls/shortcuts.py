@@ -1,4 +1,4 @@
-"""Repeating a call that has been made before, at a third of the cost.
+"""Repeating a call that has been made before, at about half the cost.
 
 The first call checks everything. If a later one has the same numbers, and arrays that look the same
 at a glance, only its addresses can be new, so only overlaps are checked again.
