@@ -16,7 +16,7 @@ from cudnn_act.calls.backward import plan_backward
 from cudnn_act.calls.definition import NUMBER, Definition
 from cudnn_act.calls.forward import plan_forward
 from cudnn_act.calls.recipe import Recipe, as_floats
-from cudnn_act.calls.shortcuts import Shortcuts, signature
+from cudnn_act.calls.shortcuts import Shortcuts
 from cudnn_act.calls.uses import Separated, uses
 from cudnn_act.formula.graph import NeedsConstant
 from cudnn_act.locks import BUILDING, Memo
@@ -134,9 +134,8 @@ class Op:
         backend: str | None = None,
         native: object = None,
     ) -> Any:
-        key, pointers = signature(values, out, backend)
-        shortcut = self._shortcuts.get(key)
-        if shortcut and (result := shortcut.run(pointers, out, stream, native)) is not None:
+        call = (backend, *values, out)
+        if (result := self._shortcuts.repeat(call, stream, native)) is not None:
             return result
         try:
             recipe, views, numbers = self._look_up(values, out, backend, False)
@@ -144,8 +143,7 @@ class Op:
             route = detour.route
         else:
             (result,) = recipe.run(views, numbers, stream, native)
-            if shortcut is None:
-                self._shortcuts.learn(key, pointers, recipe, views, numbers)
+            self._shortcuts.learn(call, recipe, views, numbers)
             return out if out is not None else result if views else result[()]
         return route.forward(self, values, {"out": out, "stream": stream, "backend": backend})
 
@@ -183,12 +181,8 @@ class Op:
         y: Any = None,
         native: object = None,
     ) -> Any:
-        glimpse = shortcut = None
-        pointers: list[int] = []
-        if y is None and (wrt is None or type(wrt) is str):
-            glimpse, pointers = signature((*values, dy), out, (backend, wrt))
-            shortcut = self._shortcuts.get(glimpse)
-        if shortcut and (result := shortcut.run(pointers, out, stream, native)) is not None:
+        call = (backend, wrt, *values, dy, y, out)
+        if (result := self._shortcuts.repeat(call, stream, native)) is not None:
             return result
         names, outs = _targets(wrt, out)
         try:
@@ -207,8 +201,7 @@ class Op:
                 return self._backward(dy, values, wrt, out, stream, backend, y, native)
             views += [view for view in extra if view]
             made = recipe.run(views, numbers, stream, native)
-            if shortcut is None:
-                self._shortcuts.learn(glimpse, pointers, recipe, views, numbers)
+            self._shortcuts.learn(call, recipe, views, numbers)
             results = [
                 new if given is None else given for new, given in zip(made, outs, strict=True)
             ]

@@ -274,27 +274,3 @@ def test_the_thread_count_follows_the_environment_and_the_affinity():
     assert python(show, OMP_NUM_THREADS="5,2").stdout == "5\n"
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
     assert python(pin + show, OMP_NUM_THREADS="many").stdout == "1\n"
-
-
-def test_a_repeated_call_is_checked_like_the_first(rig):
-    fused, data = ca.fuse(lambda x, k: x / k), np.float32([1, 2, 3, 4, 5, 6])
-    a = rig.put(data)
-    for _ in range(4):
-        assert rig.get(fused(a[:2], 2.0, out=a[4:])).tolist() == [0.5, 1]
-        assert [rig.get(fused(a[:1], k))[0] for k in (0.0, -0.0)] == [np.inf, -np.inf]
-    with pytest.raises(ValueError, match="overlaps"):
-        fused(a[:2], 2.0, out=a[1:3])
-    with pytest.raises(TypeError, match="stream must be"):
-        fused(a[:2], 2.0, out=a[4:], stream="default")
-    assert rig.get(a).tolist() == [1, 2, 3, 4, 0.5, 1]
-
-
-def test_a_repeated_call_notices_what_changed_about_an_array():
-    x, out = np.float32([-1, 2]), np.zeros(2, "f4")
-    for _ in range(4):
-        assert ca.relu(x, out=out).tolist() == ca.relu(x.astype(">f4")).tolist() == [0, 2]
-    out.flags.writeable = False
-    with pytest.raises(ValueError, match="read-only"):
-        ca.relu(x, out=out)
-    with pytest.raises(TypeError, match="masked"):
-        ca.relu(np.ma.array(x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -35,13 +36,12 @@ make = tuple.__new__
 
 
 class Glance(NamedTuple):
-    """Quick getters for arrays of one exact type, which need no check that these do not show."""
+    """Quick getters for arrays of these exact types, which need no check that they do not show."""
 
-    #: Each gives something hashable that is equal only if ``view`` would give the same ``Spec``.
-    as_input: Callable[[Any], object]
-    as_out: Callable[[Any], object]
+    #: Something hashable that is equal only if ``view`` would do the same, or None if in doubt.
+    look: Callable[[Any], object]
     pointer: Callable[[Any], int]
-    type: type
+    types: tuple[type, ...]
 
 
 class Library:
@@ -64,6 +64,10 @@ class Library:
     def empty(self, spec: Spec, queue: Any) -> View:
         """Allocate a dense array for work on ``queue``."""
         raise NotImplementedError
+
+    def allocator(self, spec: Spec) -> Callable[[Any], View]:
+        """``empty`` for one ``spec``, on a queue that is the library's current one."""
+        return functools.partial(self.empty, spec)
 
     def result(self, array: Any, queue: Any) -> Any:
         """What the caller gets for an array from ``empty``, once its work is queued."""

@@ -14,12 +14,13 @@ from cudnn_act.arrays.base import Glance, Library, Spec, View, make
 from cudnn_act.devices.gpu import Gpu, GpuQueue, capturing, cupy, gpu, runtime
 
 _LOOK = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
+_POINTER = operator.attrgetter("data.ptr")
 
 
 class CuPy(Library):
     @property
     def glance(self) -> Glance:  # type: ignore[override]  # not at import, which needs no CuPy
-        return Glance(_LOOK, _LOOK, operator.attrgetter("data.ptr"), cupy().ndarray)
+        return Glance(_LOOK, _POINTER, (cupy().ndarray,))
 
     def view(self, array: Any, write: bool) -> View:
         data = array.data

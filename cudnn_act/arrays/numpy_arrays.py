@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,9 @@ _NATIVE: dict[Any, dtypes.DType] = {}
 
 class NumPy(Library):
     glance = Glance(
-        operator.attrgetter("dtype", "shape", "strides"),
-        operator.attrgetter("dtype", "shape", "strides", "flags.writeable"),
+        operator.attrgetter("dtype", "shape", "strides", "flags.num"),
         lambda array: _word_at(id(array) + _DATA_OFFSET).value,
-        np.ndarray,
+        (np.ndarray,),
     )
 
     def view(self, array: Any, write: bool) -> View:
@@ -44,8 +45,12 @@ class NumPy(Library):
     def is_copied(self, array: Any) -> bool:
         return isinstance(array, np.ndarray) and not array.dtype.isnative
 
+    def constructor(self, spec: Spec) -> Callable[[], Any]:
+        new: Any = np.ndarray
+        return functools.partial(new, spec.shape, spec.dtype.numpy, None, 0, spec.strides)
+
     def empty(self, spec: Spec, queue: Any) -> View:
-        array: Any = np.ndarray(spec.shape, spec.dtype.numpy, None, 0, spec.strides)
+        array = self.constructor(spec)()
         return make(View, (_word_at(id(array) + _DATA_OFFSET).value, spec, array))
 
 

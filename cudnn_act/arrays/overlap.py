@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,17 @@ from cudnn_act.arrays.base import Shape, Spec
 #: Steps that NumPy's solver may take. Layouts made by slicing need a handful.
 _EFFORT = 1_000_000
 _FAR_FROM_ZERO = 1 << 56
+
+
+class Hazard(NamedTuple):
+    """Two slots whose extents meet if ``out`` starts between ``low`` and ``high`` bytes later."""
+
+    out: int
+    other: int
+    low: int
+    high: int
+    #: At a distance of 0 the call would be in place.
+    may_coincide: bool
 
 
 def extent(spec: Spec) -> tuple[int, int]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.utils.dlpack import from_dlpack
 
 from cudnn_act import dtypes
 from cudnn_act.arrays import cupy_arrays, huge_pages
-from cudnn_act.arrays.base import Detour, Library, Shape, Spec, View, make
+from cudnn_act.arrays.base import Detour, Glance, Library, Shape, Spec, View, make
 from cudnn_act.arrays.torch_autograd import AUTOGRAD
 from cudnn_act.devices.base import HOST, Device
 from cudnn_act.devices.gpu import Gpu, GpuQueue, gpu
@@ -23,7 +25,28 @@ _CPU = torch.device("cpu")
 _RECORDING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
+def _look(array: Any) -> object:
+    """Whatever ``view`` decides by."""
+    if recording() or forward_ad._current_level >= 0:
+        return None
+    try:
+        return (
+            array.dtype,
+            array.shape,
+            array.stride(),
+            array.device,
+            array.data_ptr() > array.storage_offset() * array.itemsize,
+            array.requires_grad and torch.is_grad_enabled(),
+            array.is_neg(),
+            array.is_inference() and not torch.is_inference_mode_enabled(),
+        )
+    except RuntimeError:  # it has no strides or no memory
+        return None
+
+
 class Torch(Library):
+    glance = Glance(_look, torch.Tensor.data_ptr, _ORDINARY)
+
     def view(self, array: Any, write: bool) -> View:
         dtype = _FROM_TORCH.get(array.dtype)
         if dtype is None or array.layout is not torch.strided or array.is_nested:
@@ -48,16 +71,13 @@ class Torch(Library):
         return make(View, (pointer, _spec(device, dtype, array.shape, array.stride()), array))
 
     def empty(self, spec: Spec, queue: Any) -> View:
-        strides, dtype = _in_torchs_terms(spec)
-        if not isinstance(device := spec.device, Gpu):
-            array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=_CPU)
-            huge_pages.advise(array.data_ptr(), array.nbytes)
-        elif queue.ptr == self.current_stream(device):
-            array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=device.index)
-        else:
+        if isinstance(spec.device, Gpu) and queue.ptr != self.current_stream(spec.device):
             with torch.cuda.stream(_as_torch(queue)):
-                array = torch.empty_strided(spec.shape, strides, dtype=dtype, device=device.index)
-        return make(View, (array.data_ptr(), spec, array))
+                return _allocator(spec)(queue)
+        return _allocator(spec)(queue)
+
+    def allocator(self, spec: Spec) -> Callable[[Any], View]:
+        return _allocator(spec)
 
     def written(self, array: Any) -> None:
         # Autograd notices that a saved tensor has changed by this counter alone.
@@ -103,8 +123,19 @@ def _spec(device: Device, dtype: dtypes.DType, shape: Shape, strides: Shape) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _in_torchs_terms(spec: Spec) -> tuple[Shape, torch.dtype]:
-    return tuple(step // spec.dtype.size for step in spec.strides), _TO_TORCH[spec.dtype]
+def _allocator(spec: Spec) -> Callable[[Any], View]:
+    shape, strides = spec.shape, tuple(step // spec.dtype.size for step in spec.strides)
+    dtype, size = _TO_TORCH[spec.dtype], math.prod(shape) * spec.dtype.size
+    device = torch.device("cuda", spec.device.index) if isinstance(spec.device, Gpu) else _CPU
+
+    def allocate(queue: Any) -> View:
+        array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        pointer = array.data_ptr()
+        if device is _CPU:
+            huge_pages.advise(pointer, size)
+        return make(View, (pointer, spec, array))
+
+    return allocate
 
 
 def recording() -> bool:

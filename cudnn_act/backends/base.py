@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from cudnn_act.arrays.overlap import Hazard
 from cudnn_act.backends.layout import Layout
 from cudnn_act.formula.program import Program
 
@@ -29,6 +30,13 @@ class Task(NamedTuple):
     parts: int = 1
 
 
+class Replay(NamedTuple):
+    """A call on NumPy arrays in compiled form; see ``cpu/replay.py``."""
+
+    fingerprint: Callable[..., bytes]
+    run: Callable[..., Any]
+
+
 class Launch:
     """A task that is compiled and configured. It can be run by several threads at once."""
 
@@ -39,6 +47,12 @@ class Launch:
     def bind(self, pointers: Sequence[int], scalars: Any, queue: Any) -> Callable[[Any], object]:
         """Do all that can be done ahead, writing to no array. The result takes a queue."""
         return functools.partial(self, pointers, scalars)
+
+    def replay(
+        self, scalars: Any, hazards: Sequence[Hazard], allocate: Callable[[], Any]
+    ) -> Replay | None:
+        """A replay, if this backend has them. ``allocate`` makes a result that was not given."""
+        return None
 
 
 class Backend:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cudnn_act.arrays import overlap
@@ -113,9 +113,7 @@ class Recipe:
 
     def check(self, pointers: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
         """Refuse overlaps and bad numbers. Gives each step's scalars."""
-        for out, other, low, high in self.hazards:
-            if low < (distance := pointers[out] - pointers[other]) < high:
-                self.check_overlap(out, other, distance)
+        self.check_overlaps(pointers)
         if self._pack is None:
             self._pack = struct.Struct(f"{len(numbers)}d").pack
         try:
@@ -129,8 +127,13 @@ class Recipe:
             scalars = self._scalars.remember(key, [step.scalars(floats) for step in self.steps])
         return scalars
 
-    def _find_hazards(self, outs: Sequence[int]) -> Any:
-        """For each ``out`` and other array, the distances at which their extents meet."""
+    def check_overlaps(self, pointers: Sequence[int]) -> None:
+        for out, other, low, high, may_coincide in self.hazards:
+            distance = pointers[out] - pointers[other]
+            if low < distance < high and (distance or not may_coincide):
+                self._check_interleaving(out, other, distance)
+
+    def _find_hazards(self, outs: Sequence[int]) -> Iterator[overlap.Hazard]:
         specs = self.slots.specs
         for out in outs:
             if overlap.overlaps_itself(specs[out]):
@@ -141,15 +144,13 @@ class Recipe:
             for other in range(out):
                 if 0 not in specs[out].shape and 0 not in specs[other].shape:
                     mine, theirs = overlap.extent(specs[out]), overlap.extent(specs[other])
-                    yield out, other, theirs[0] - mine[1], theirs[1] - mine[0]
+                    same = other not in outs and overlap.same_elements(specs[out], specs[other])
+                    yield overlap.Hazard(out, other, theirs[0] - mine[1], theirs[1] - mine[0], same)
 
-    def check_overlap(self, out: int, other: int, distance: int) -> None:
+    def _check_interleaving(self, out: int, other: int, distance: int) -> None:
         if (out, other, distance) in self._harmless:
             return
-        mine, theirs = self.slots.specs[out], self.slots.specs[other]
-        is_input = all(other != slot for slot, _, _ in self.results)
-        in_place = is_input and distance == 0 and overlap.same_elements(mine, theirs)
-        if not in_place and overlap.share_memory(theirs, mine, distance):
+        if overlap.share_memory(self.slots.specs[other], self.slots.specs[out], distance):
             raise ValueError(
                 f"{self.slots.names[out]} overlaps {self.slots.names[other]}; out must be exactly "
                 "an input or share no memory with the other arrays, so pass a copy of one of them"

@@ -55,6 +55,8 @@ def test_channels_last_is_kept_in_the_result_and_the_gradient(torch, randn, shap
 def test_a_lazily_negated_view_is_read_as_negated_and_never_written(torch, randn):
     x = torch.complex(randn(5), randn(5)).conj().imag
     assert x.is_neg()
+    ca.relu(plain := torch.complex(randn(5), randn(5)).imag)  # a shortcut must not take it for this
+    ca.relu(randn(5), out=plain)
     assert torch.equal(ca.relu(x), x.relu())
     with pytest.raises(ValueError, match="resolve_neg"):
         ca.relu(randn(5), out=x)
@@ -96,6 +98,7 @@ def test_out_is_written_through_a_view_and_returned(torch, randn):
 )
 def test_autograd_notices_a_write_to_a_tensor_that_it_saved(randn, write):
     weight, x = randn(4, grad=True), randn(4)
+    write(randn(4))  # so that the next call takes a shortcut
     loss = (weight * x).sum()
     write(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -165,7 +168,9 @@ REFUSED = {
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(("make", "remedy"), REFUSED.values(), ids=REFUSED)
 def test_a_tensor_without_plain_float_memory_is_refused(torch, make, remedy):
-    bad, good = make(torch), torch.full((4,), -7.0)
+    bad, good, other = make(torch), torch.full((4,), -7.0), torch.ones(4)
+    ca.relu(other, out=other)  # a shortcut must not take it for these
+    ca.relu.backward(other, other, out=other)
     with pytest.raises(TypeError, match=remedy):
         ca.relu(bad, out=good)
     with pytest.raises(TypeError, match=remedy):
@@ -173,6 +178,25 @@ def test_a_tensor_without_plain_float_memory_is_refused(torch, make, remedy):
     with pytest.raises(TypeError, match=remedy):
         ca.relu.backward(bad, good, out=good)
     assert good.tolist() == [-7.0] * 4
+
+
+def test_a_repeated_call_notices_autograd_and_tracers(torch, randn):
+    x = randn(4, grad=True)
+    with torch.no_grad():
+        assert not any(ca.silu(tensor).requires_grad for tensor in (x, x, x.detach()))
+    assert ca.silu(x).requires_grad
+    with pytest.raises(TypeError, match="no memory"):
+        torch.vmap(ca.silu)(randn(2, 4))
+    with pytest.raises(TypeError, match="tracing"):
+        torch.fx.experimental.proxy_tensor.make_fx(lambda t: ca.silu(t))(x.detach())
+
+
+def test_a_repeated_call_does_not_describe_its_tensors_again(torch, randn, monkeypatch):
+    x, slope = randn(2, 3), torch.nn.Parameter(randn(3))
+    with torch.no_grad():
+        want = ca.prelu(x, slope)
+        monkeypatch.setattr("cudnn_act.arrays.torch_tensors.Torch.view", None)
+        assert torch.equal(ca.prelu(x, slope), want)
 
 
 def test_an_expanded_out_is_refused(randn):

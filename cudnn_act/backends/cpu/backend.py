@@ -8,10 +8,12 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cudnn_act.backends.base import Backend, Launch, Task
+from cudnn_act.arrays.overlap import Hazard
+from cudnn_act.backends.base import Backend, Launch, Replay, Task
 from cudnn_act.backends.cpu import jit, threads
 from cudnn_act.backends.cpu.job import Tiling
 from cudnn_act.backends.cpu.kernel import Signature, print_kernel
+from cudnn_act.backends.cpu.replay import make_replay
 from cudnn_act.backends.cpu.runtime import print_runtime
 from cudnn_act.backends.layout import Layout
 from cudnn_act.dtypes import DType
@@ -66,7 +68,7 @@ class _Launch(Launch):
         job.threads = min(_threads_worth_starting(layout, signature), job.items)
         job.thread_limit = ctypes.addressof(threads.LIMIT)
         self._keep = (job, tables, kernel, narrow)
-        self._run = _runtime(signature.target)[0]
+        self._run, self._runtime = _runtime(signature.target)
         self._slots = max(operand.slot for operand in layout.operands) + 1
         form = struct.Struct(f"=Q{job.uniforms_size}s{self._slots}Q")
         self._pack = functools.partial(form.pack, ctypes.addressof(job))
@@ -77,6 +79,12 @@ class _Launch(Launch):
     def bind(self, pointers: Sequence[int], scalars: Any, queue: Any) -> Callable[[Any], object]:
         run, call = self._run, self._pack(scalars, *pointers[: self._slots])
         return lambda queue: run(call)
+
+    def replay(
+        self, scalars: Any, hazards: Sequence[Hazard], allocate: Callable[[], Any]
+    ) -> Replay | None:
+        head = self._pack(scalars, *[0] * self._slots)[: -8 * self._slots]
+        return make_replay(self._runtime.address, head, hazards, allocate, self)
 
 
 class Cpu(Backend):

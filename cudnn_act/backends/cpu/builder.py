@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Operand: TypeAlias = "Word | int"
 
@@ -57,8 +57,13 @@ class Word:
         (self + index * 8).store(value)
 
 
+def words(names: str) -> tuple[tuple[str, Any], ...]:
+    """Fields for a ctypes structure."""
+    return tuple((name, ctypes.c_int64) for name in names.split())
+
+
 class Record:
-    """A ctypes structure of words, at an address. An array field gives its own address."""
+    """A ctypes structure of integers, at an address. An array field gives its own address."""
 
     def __init__(self, layout: type[ctypes.Structure], address: Word) -> None:
         self._layout = layout
@@ -67,7 +72,18 @@ class Record:
     def __getattr__(self, name: str) -> Word:
         field = getattr(self._layout, name)
         at: Word = self.address + field.offset
+        if field.size == 4:
+            return at.function.value(f"zext i32 {at.load('i32')} to i64")
         return at.load() if field.size == 8 else at
+
+
+@contextlib.contextmanager
+def records(
+    layout: type[ctypes.Structure], table: Word, start: Operand, stop: Operand
+) -> Iterator[tuple[Word, Record]]:
+    """A loop over part of a table, with each entry's index."""
+    with table.function.loop(start, stop) as n:
+        yield n, Record(layout, table + n * ctypes.sizeof(layout))
 
 
 class Variable:
@@ -85,7 +101,7 @@ class Variable:
 
 
 class Function:
-    """A function of words that returns 0."""
+    """A function of words. It returns 0 unless it leaves with something else."""
 
     def __init__(self, name: str, parameters: int) -> None:
         self.name = name
@@ -130,8 +146,8 @@ class Function:
     def least(self, a: Word, b: Operand) -> Word:
         return self.choose(a < b, a, b)
 
-    def leave(self) -> None:
-        self.emit("ret i64 0")
+    def leave(self, result: Operand = 0) -> None:
+        self.emit(f"ret i64 {result}")
         self.emit(f"dead{len(self._lines)}:")
 
     def _bit(self, condition: Word) -> Word:

@@ -10,8 +10,8 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any
 
+from cudnn_act.backends.cpu.builder import words
 from cudnn_act.backends.cpu.kernel import MAX_STEP
 from cudnn_act.backends.layout import Layout, Operand, ceil_div, is_contiguous
 
@@ -30,19 +30,15 @@ _SUM_ITEMS = 64
 Word = ctypes.c_int64
 
 
-def _words(names: str) -> list[tuple[str, Any]]:
-    return [(name, Word) for name in names.split()]
-
-
 class Array(ctypes.Structure):
     """One operand. A sum's ``buffer`` holds float64 accumulators, one per element of a tile."""
 
     _fields_ = (
-        *_words("slot offset size staged buffer"),
+        *words("slot offset size staged buffer"),
         ("strides", Word * TILE_RANK),
         ("outer_strides", Word),  # the address of one stride per outer axis
         # For sums: the kernel that narrows totals, their size, and the bytes between parts.
-        *_words("narrow total_size part_stride"),
+        *words("narrow total_size part_stride"),
     )
 
 
@@ -54,10 +50,10 @@ class Job(ctypes.Structure):
     """
 
     _fields_ = (
-        *_words("kernel step uniforms_size streaming threads thread_limit"),
-        *_words("arrays inputs first_sum operands scratch totals"),
-        *_words("items parts group_tiles part_tiles"),
-        *_words("outer_rank outer_shape cut_outer cut_axis cut_length"),
+        *words("kernel step uniforms_size streaming threads thread_limit"),
+        *words("arrays inputs first_sum operands scratch totals"),
+        *words("items parts group_tiles part_tiles"),
+        *words("outer_rank outer_shape cut_outer cut_axis cut_length"),
         ("extents", Word * TILE_RANK),
         ("total_steps", Word * TILE_RANK),  # elements between totals along each axis; 0 if summed
     )

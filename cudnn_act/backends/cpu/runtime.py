@@ -11,7 +11,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
-from cudnn_act.backends.cpu.builder import Function, Operand, Record, Word
+from cudnn_act.backends.cpu.builder import Function, Record, Word, records, words
 from cudnn_act.backends.cpu.jit import Target
 from cudnn_act.backends.cpu.job import SLACK, TILE_RANK, Array, Job
 from cudnn_act.backends.cpu.kernel import MAX_STEP
@@ -65,8 +65,7 @@ class _Frame(ctypes.Structure):
     """One thread's state. All but the first two fields are addresses of arrays on its stack."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("job", "call", "scratch", "pads")),
-        *((name, ctypes.c_int64) for name in ("at", "pointers", "staged_from", "staged_count")),
+        *words("job call scratch pads at pointers staged_from staged_count"),
         ("extents", ctypes.c_int64 * TILE_RANK),
     )
 
@@ -74,14 +73,6 @@ class _Frame(ctypes.Structure):
 def _frame(f: Function) -> tuple[Record, Record]:
     frame = Record(_Frame, f.parameters[0])
     return frame, Record(Job, frame.job)
-
-
-@contextlib.contextmanager
-def _arrays(
-    f: Function, job: Record, start: Operand, stop: Operand
-) -> Iterator[tuple[Word, Record]]:
-    with f.loop(start, stop) as n:
-        yield n, Record(Array, job.arrays + n * ctypes.sizeof(Array))
 
 
 def _volume(extents: Word) -> Word:
@@ -135,7 +126,7 @@ def _work(target: Target) -> Function:
 
     with _ieee_mode(f, target), f.repeat(take):
         group, part = item.get() // job.parts, item.get() % job.parts
-        with _arrays(f, job, job.first_sum, job.operands) as (_, array):
+        with records(Array, job.arrays, job.first_sum, job.operands) as (_, array):
             f.call("memset", frame.scratch + array.buffer, 0, _volume(job.extents) * 8)
         first = part * job.part_tiles
         with f.loop(first, f.least(first + job.part_tiles, job.group_tiles)) as tile:
@@ -151,7 +142,7 @@ def _locate() -> Function:
     f = Function("locate", 2)
     frame, job = _frame(f)
     addresses = frame.call + 8 + job.uniforms_size
-    with _arrays(f, job, 0, job.operands) as (n, array):
+    with records(Array, job.arrays, 0, job.operands) as (n, array):
         frame.at[n] = addresses[array.slot] + array.offset
     for axis in range(TILE_RANK):
         frame.extents[axis] = job.extents[axis]
@@ -160,7 +151,7 @@ def _locate() -> Function:
         outer = job.outer_rank - from_inside - 1
         index = rest.get() % job.outer_shape[outer]
         rest.set(rest.get() // job.outer_shape[outer])
-        with _arrays(f, job, 0, job.operands) as (n, array):
+        with records(Array, job.arrays, 0, job.operands) as (n, array):
             frame.at[n] = frame.at[n] + index * array.outer_strides[outer]
         with f.when(outer.equals(job.cut_outer)):
             chunk = job.extents[job.cut_axis]
@@ -173,7 +164,7 @@ def _tile() -> Function:
     f = Function("tile", 1)
     frame, job = _frame(f)
     count = _volume(frame.extents)
-    with _arrays(f, job, 0, job.operands) as (n, array):
+    with records(Array, job.arrays, 0, job.operands) as (n, array):
         buffer, at = frame.scratch + array.buffer, frame.at[n]
         frame.pointers[n] = f.choose(array.staged, buffer, at)
         stale = at.differs(frame.staged_from[n]) | (count > frame.staged_count[n])
@@ -182,7 +173,7 @@ def _tile() -> Function:
             f.call("move", buffer, packed, at, array.strides, frame.extents, array.size)
             frame.staged_from[n], frame.staged_count[n] = at, count
     f.call("span", frame.address, count)
-    with _arrays(f, job, job.inputs, job.first_sum) as (n, array), f.when(array.staged):
+    with records(Array, job.arrays, job.inputs, job.first_sum) as (n, array), f.when(array.staged):
         buffer, packed = frame.scratch + array.buffer, _packed(f, job.extents, array.size)
         f.call("move", frame.at[n], array.strides, buffer, packed, frame.extents, array.size)
     return f
@@ -195,7 +186,7 @@ def _span() -> Function:
     tail = f.parameters[1] & (job.step - 1)
     body, uniforms = f.parameters[1] - tail, frame.call + 8
     streaming = f.variable(job.streaming)
-    with _arrays(f, job, job.inputs, job.first_sum) as (n, array):
+    with records(Array, job.arrays, job.inputs, job.first_sum) as (n, array):
         aligned = ((frame.pointers[n] & 15) | array.staged).equals(0)
         streaming.set(streaming.get() & aligned)
     # A line that has just been read is in the cache already, so in place nothing is gained.
@@ -205,7 +196,7 @@ def _span() -> Function:
         f.call(job.kernel, frame.pointers, body, uniforms, streaming.get(), returns="void")
     with f.when(tail):
         padded = f.stack(job.operands * 8)
-        with _arrays(f, job, 0, job.operands) as (n, array):
+        with records(Array, job.arrays, 0, job.operands) as (n, array):
             padded[n] = frame.pads + n * SLACK
             f.call(
                 "memset", padded[n], 0, job.step * array.size
@@ -215,7 +206,7 @@ def _span() -> Function:
                     "memcpy", padded[n], frame.pointers[n] + body * array.size, tail * array.size
                 )
         f.call(job.kernel, padded, job.step, uniforms, 0, returns="void")
-        with _arrays(f, job, job.inputs, job.operands) as (n, array):
+        with records(Array, job.arrays, job.inputs, job.operands) as (n, array):
             f.call("memcpy", frame.pointers[n] + body * array.size, padded[n], tail * array.size)
     return f
 

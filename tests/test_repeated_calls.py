@@ -1,0 +1,137 @@
+"""Calls like an earlier one take shortcuts, which must refuse and compute what the first did."""
+
+import pickle
+import sys
+import threading
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cudnn_act as ca
+from cudnn_act.calls import shortcuts
+from tests.support import python
+
+
+def thrice(call):
+    """The first call is checked in full, the second at a glance, and the third is a replay."""
+    return [call() for _ in range(3)][-1]
+
+
+def test_a_repeated_call_is_checked_like_the_first(rig):
+    fused, data = ca.fuse(lambda x, k: x / k), np.float32([1, 2, 3, 4, 5, 6])
+    a = rig.put(data)
+    for _ in range(4):
+        assert rig.get(fused(a[:2], 2.0, out=a[4:])).tolist() == [0.5, 1]
+        assert [rig.get(fused(a[:1], k))[0] for k in (0.0, -0.0)] == [np.inf, -np.inf]
+    with pytest.raises(ValueError, match="overlaps"):
+        fused(a[:2], 2.0, out=a[1:3])
+    with pytest.raises(TypeError, match="stream must be"):
+        fused(a[:2], 2.0, out=a[4:], stream="default")
+    assert rig.get(a).tolist() == [1, 2, 3, 4, 0.5, 1]
+
+
+def test_a_repeated_call_notices_what_changed_about_an_array():
+    x, out = np.float32([-1, 2]), np.zeros(2, "f4")
+    for _ in range(4):
+        assert ca.relu(x, out=out).tolist() == ca.relu(x.astype(">f4")).tolist() == [0, 2]
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        ca.relu(x, out=out)
+    with pytest.raises(TypeError, match="masked"):
+        ca.relu(np.ma.array(x))
+
+
+def test_a_replay_runs_no_interpreted_check(monkeypatch):
+    x, w, out = np.float32([[-1, 2]]), np.float32([2, 3]), np.zeros((1, 2), "f4")
+    calls = [
+        (lambda: ca.leaky_relu(x, alpha=0.5), [-0.5, 2]),
+        (lambda: ca.scale_shift(x, w, axis=-1, out=out), [-2, 6]),
+        (lambda: ca.relu(pickle.loads(pickle.dumps(x))), [0, 2]),  # a dtype object of its own
+        (lambda: ca.relu(copy := x.copy(), out=copy), [0, 2]),
+        (lambda: ca.reglu.backward(x, x, 5 * x, wrt="up", backend="cpu"), [0, 4]),
+    ]
+    for call, _ in calls:
+        thrice(call)
+    monkeypatch.setattr(shortcuts, "_glance_at", None)
+    for call, want in calls:
+        assert call().tolist() == [want]
+
+
+def test_a_replay_tells_apart_whatever_decides_a_call():
+    op, data = ca.fuse(lambda x, k, flip: (-x if flip else x) / k), np.arange(1.0, 13)
+    square = data[:9].reshape(3, 3)
+    arrays = [data[:3], data[:4], data[:6:2], data[2::-1], square, square.T, data[:1].reshape(())]
+    arrays += [data[:3].astype(t) for t in ("f4", ">f4", "f2", ml_dtypes.bfloat16)]
+    for _ in range(4):
+        for x in arrays:
+            for k, flip in ((2.0, False), (2.0, True), (4.0, True), (4, True), (8, True)):
+                y = op(x, k, flip)
+                assert y.dtype == x.dtype.newbyteorder("=")
+                np.testing.assert_array_equal(y.astype("f8"), x.astype("f8") / (-k if flip else k))
+    with pytest.raises(TypeError, match="int64"):
+        op(np.arange(3), 2.0, False)
+
+
+def test_a_replay_refuses_every_overlap_but_the_exact_one():
+    a = np.arange(16.0)
+    thrice(lambda: ca.relu(a[:4], out=a[8:12]))
+    for start in range(9):
+        if 0 < abs(start - 4) < 4:
+            with pytest.raises(ValueError, match="overlaps"):
+                ca.relu(a[4:8], out=a[start : start + 4])
+        else:
+            assert ca.relu(a[4:8], out=a[start : start + 4]).tolist() == [4, 5, 6, 7]
+    square = a.reshape(4, 4)
+    thrice(lambda: ca.relu(square.T, out=np.empty((4, 4))))
+    with pytest.raises(ValueError, match="overlaps"):
+        ca.relu(square.T, out=square)
+
+
+def test_a_replay_neither_leaks_nor_steals_a_reference():
+    x, pairs = np.ones(4), np.ones(8)
+    calls = (lambda: ca.relu(x, out=x), lambda: ca.relu(pairs[::2], out=pairs[1::2]))
+    for call in calls:
+        thrice(call)
+    before = sys.getrefcount(x), sys.getrefcount(None)
+    for call in calls * 5000:
+        call()
+    assert sys.getrefcount(x) == before[0]
+    assert abs(sys.getrefcount(None) - before[1]) < 1000
+    replayed, ordinary = thrice(lambda: ca.relu(x)), x.copy()
+    assert sys.getrefcount(replayed) == sys.getrefcount(ordinary)
+
+
+def test_a_replay_lets_other_threads_run():
+    x, calls = np.ones(1 << 22), []
+    thrice(lambda: ca.celu(x, out=x))
+    go, interval = threading.Event(), sys.getswitchinterval()
+    other = threading.Thread(target=lambda: go.wait() and calls.append("other"))
+    other.start()
+    sys.setswitchinterval(1000)  # so that only a call can give the other thread its turn
+    try:
+        go.set()
+        for _ in range(1000):
+            if not calls:
+                ca.celu(x, out=x)
+        assert calls == ["other"]
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_a_replay_that_cannot_allocate_raises_and_the_process_ends_cleanly():
+    script = """
+import resource, numpy as np, cudnn_act as ca
+x = np.broadcast_to(np.float32(1), 1 << 25)
+for _ in range(3):
+    ca.relu(x)
+resource.setrlimit(resource.RLIMIT_AS, (1 << 26, -1))
+try:
+    ca.relu(x)
+except MemoryError:
+    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    print(ca.relu(x)[-1])
+"""
+    finished = python(script, OMP_NUM_THREADS="1")
+    assert (finished.returncode, finished.stdout) == (0, "1.0\n")
