@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, numpy_helper
+from onnx import helper, numpy_helper
 
 import cudnn_act as ca
 from cudnn_act.onnx import operators, protos
@@ -31,20 +32,25 @@ class Lowering:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         protos.check(model)
-        self._opset = protos.opset_of(model) or onnx.defs.onnx_opset_version()
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version = model.ir_version
-        self._context.opset_imports = {"": self._opset}
+        self._use_opset(protos.opset_of(model) or onnx.defs.onnx_opset_version())
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._active: set[tuple[str, str, str]] = set()
         self.steps: list[Step] = []
         self.stored: set[Tensor] = set()
         try:
-            self._lower(inliner.inline_local_functions(model) if model.functions else model)
+            self._lower(model)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise ValueError(f"the model is not valid ONNX: {protos.one_line(error)}") from error
 
+    def _use_opset(self, opset: int) -> None:
+        self._opset = opset
+        self._context.opset_imports = {"": opset}
+
     def _lower(self, model: onnx.ModelProto) -> None:
         graph = model.graph
-        _refuse_other_ops(graph)
+        self._refuse_other_ops(graph)
         initializers = _initializers(graph)
         # Before IR version 4, every initializer had to be listed as an input.
         declared = [v for v in graph.input if model.ir_version >= 4 or v.name not in initializers]
@@ -66,12 +72,24 @@ class Lowering:
         light = protos.without_weights(model)
         onnx.shape_inference.infer_shapes(light, check_type=True, strict_mode=True)
 
-    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Tensor]:
+    def _refuse_other_ops(self, root: protos.Body) -> None:
+        for body in protos.bodies(root):
+            for node in body.node:
+                supported = node.domain in protos.STANDARD and node.op_type in SUPPORTED
+                if not supported and _callee(node) not in self._functions:
+                    raise NotImplementedError(
+                        f"cannot run {protos.describe(node)}: this backend has only elementwise "
+                        "ops; cut the part that it can run out with onnx.utils.extract_model"
+                    )
+
+    def _graph(self, graph: protos.Body, scope: _Scope) -> list[Tensor]:
         for node in graph.node:
             self._origin = origin = protos.describe(node)
             try:
                 inputs = [_look_up(scope, name) if name else None for name in node.input]
-                if node.op_type == "If":
+                if _callee(node) in self._functions:
+                    scope.update(zip(node.output, self._call(node, inputs), strict=False))
+                elif node.op_type == "If":
                     scope.update(zip(node.output, self._branch(node, inputs, scope), strict=True))
                 else:
                     onnx.checker.check_node(node, self._context)
@@ -79,7 +97,28 @@ class Lowering:
             except (NotImplementedError, ValueError, TypeError) as error:
                 kind = NotImplementedError if isinstance(error, NotImplementedError) else ValueError
                 raise kind(f"cannot run {origin}: {error}") from error
-        return [_look_up(scope, value.name) for value in graph.output]
+        return [_look_up(scope, v if isinstance(v, str) else v.name) for v in graph.output]
+
+    def _call(self, node: onnx.NodeProto, inputs: list[Any]) -> list[Tensor]:
+        """onnx.inliner drops a function's default attributes, and skips one of another opset."""
+        callee, opset = _callee(node), self._opset
+        if callee in self._active:
+            raise ValueError("a function must not be recursive")
+        function = _with_attributes(self._functions[callee], node)
+        if len(inputs) > len(function.input) or len(node.output) > len(function.output):
+            raise ValueError(
+                f"it has {len(inputs)} inputs and {len(node.output)} outputs, but its function "
+                f"has only {len(function.input)} and {len(function.output)}"
+            )
+        self._refuse_other_ops(function)
+        self._active.add(callee)
+        self._use_opset(protos.opset_of(function) or opset)
+        results = self._graph(function, dict(itertools.zip_longest(function.input, inputs)))
+        self._use_opset(opset)
+        self._active.remove(callee)
+        if None in results:
+            raise ValueError("its function returns an input that is not given")
+        return results
 
     def _branch(self, node: onnx.NodeProto, inputs: list[Any], scope: _Scope) -> list[Tensor]:
         (condition,) = inputs
@@ -207,14 +246,25 @@ _SPECIAL: dict[str, Callable[..., Tensor]] = {
 SUPPORTED = frozenset([*FORMULAS, *_SPECIAL, "If"])
 
 
-def _refuse_other_ops(graph: onnx.GraphProto) -> None:
-    for body in protos.bodies(graph):
-        for node in body.node:
-            if node.domain not in protos.STANDARD or node.op_type not in SUPPORTED:
-                raise NotImplementedError(
-                    f"cannot run {protos.describe(node)}: this backend has only elementwise ops; "
-                    "cut the part that it can run out with onnx.utils.extract_model"
-                )
+def _callee(node: onnx.NodeProto) -> tuple[str, str, str]:
+    return node.domain, node.op_type, node.overload
+
+
+def _with_attributes(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.FunctionProto:
+    """A copy in which each reference has the call's value, or the default, or else is gone."""
+    given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    if any(each.HasField("g") for each in given.values()):
+        raise NotImplementedError("it takes a graph as an attribute; inline it with onnx.inliner")
+    bound = onnx.FunctionProto()
+    bound.CopyFrom(function)
+    for node in (node for body in protos.bodies(bound) for node in body.node):
+        for attribute in node.attribute:
+            if attribute.ref_attr_name in given:
+                name = attribute.name
+                attribute.CopyFrom(given[attribute.ref_attr_name])
+                attribute.name = name
+        protos.delete(node.attribute, lambda attribute: bool(attribute.ref_attr_name))
+    return bound
 
 
 def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:

@@ -149,6 +149,25 @@ def test_local_functions_are_inlined():
     assert_same_bits(run(model("y = local.f(x)", functions=functions)).y, -X)
 
 
+LOCAL = '<domain: "local", opset_import: ["": 24, "local": 1]>'
+LEAKY = LOCAL + "f <a: float = 0.5> (p) => (q) { q = LeakyRelu<alpha: float = @a>(p) }"
+
+
+@pytest.mark.parametrize(
+    ("call", "alpha"), [("f", 0.5), ("f<a=0.25>", 0.25), ("g", 0.5), ("g<b=2.0>", 2)]
+)
+def test_a_function_takes_its_own_default_for_an_attribute_that_is_not_given(call, alpha):
+    outer = LOCAL + "g <b> (p) => (q) { q = local.f<a: float = @b>(p) }"
+    made = model(f"y = local.{call}(x)", functions=LEAKY + outer)
+    assert_same_bits(run(made).y, np.where(X > 0, X, X * alpha))
+
+
+def test_a_function_may_have_an_earlier_opset_and_be_called_without_an_optional_input():
+    functions = '<domain: "local", opset_import: ["": 13]> f (a, b, c) => (d) { d = Clip(a, b, c) }'
+    made = model("m = local.f(x, zero)  y = Swish(m)", functions=functions, zero=0)
+    assert_same_bits(run(made).y, ca.swish(np.maximum(X, 0)))
+
+
 def test_an_initializer_that_is_an_input_can_be_replaced():
     prepared = Backend.prepare(model("y = Mul(x, k)", inputs="float[2,3,4] x, float k", k=2))
     assert_same_bits(prepared.run({"x": X, "k": np.float32(3)}).y, X * 3)
@@ -224,6 +243,9 @@ UNSUPPORTED = {
     r"computes 'y' \(vendor.Relu\)": model("y = vendor.Relu(x)"),
     "input 'x' has dtype int32": model("y = Neg(x)", inputs="int32[1] x", outputs="int32[1] y"),
     r"\(Cast\): its result has dtype int64": model("y = Cast<to=7>(x)", outputs="int64[] y"),
+    r"\(local.f\).*\(Softmax\)": model(
+        "y = local.f(x)", functions=LOCAL + "f (p) => (q) { q = Softmax(p) }"
+    ),
     "opset 5": model("y = Neg(x)", 5),
     "only inference": batch_normalization(15, "<training_mode=1>")[0],
     "eval mode": batch_normalization(6)[0],
@@ -236,6 +258,11 @@ INVALID = {
     "not valid ONNX.*Add": model("y = Add(x)"),
     "not valid ONNX.*Gelu": model("y = Gelu(x)", 19),
     "not valid ONNX.*Mul": model("y = Mul(x, d)", d=np.float64(1)),
+    r"\(local.f\).*2 inputs": model("y = local.f(x, x)", functions=LEAKY),
+    "recursive": model("y = local.f(x)", functions=LOCAL + "f (p) => (q) { q = local.f(p) }"),
+    "not valid ONNX.*Sub": model(
+        "y = local.f(x, d)", functions=LOCAL + "f (a, b) => (c) { c = Sub(a, b) }", d=np.float64(1)
+    ),
     "has no name": model('y = Sum(x, "")'),
     "opset 1000.*upgrade onnx": model("y = Neg(x)", 1000),
     "no graph": onnx.ModelProto(),
