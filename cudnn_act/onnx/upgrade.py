@@ -6,16 +6,25 @@ works on a scratch copy, and only the nodes that it has changed are taken over.
 
 from __future__ import annotations
 
+import itertools
 import operator
+from typing import Any
 
+import numpy as np
 import onnx
-from onnx import helper, version_converter
+from onnx import helper, numpy_helper, version_converter
 
 from cudnn_act.onnx import protos
 from cudnn_act.onnx.protos import Body
 
 #: A domain that the converter knows nothing of, and so leaves alone.
 _HIDDEN = "cudnn_act.hidden"
+
+#: The first opset that has CastLike.
+_CAST_LIKE = 15
+
+#: Clip's default bound before opset 11.
+_LARGEST = float(np.finfo(np.float32).max)
 
 _FAILURES = (
     *(RuntimeError, ValueError, IndexError, version_converter.ConvertError),
@@ -72,10 +81,74 @@ def _convert(
         for node in graph.node:
             if _has_references(node):
                 _hide(node, current, opset)
-    _take_changes(body, version_converter.convert_version(light, opset).graph)
+    types: dict[str, int] = {}
+    if 6 <= current < 11 <= opset:
+        light = onnx.shape_inference.infer_shapes(light)
+        types = _hide_clips_and_pads(light.graph, opset)
+    converted = version_converter.convert_version(light, opset).graph
+    if types:
+        _convert_clips_and_pads(converted, types)
+    _take_changes(body, converted)
     for entry in owner.opset_import:
         if entry.domain in protos.STANDARD:
             entry.version = opset
+
+
+def _hide_clips_and_pads(root: onnx.GraphProto, opset: int) -> dict[str, int]:
+    """The converter gives them float32 operands, whatever the type of their data.
+
+    Each that may have another type gets a unique op type. The result maps that to the element
+    type, or to 0 if it is unknown.
+    """
+    hidden: dict[str, int] = {}
+    for graph in protos.bodies(root):
+        outputs = graph.output if isinstance(graph, onnx.GraphProto) else ()
+        types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *outputs)}
+        for node in graph.node:
+            if node.domain in protos.STANDARD and node.op_type in ("Clip", "Pad"):
+                dtype = types.get(node.output[0], 0)
+                if dtype != onnx.TensorProto.FLOAT and (dtype or opset >= _CAST_LIKE):
+                    node.domain, node.op_type = _HIDDEN, f"{node.op_type}_{len(hidden)}"
+                    hidden[node.op_type] = dtype
+    return hidden
+
+
+def _convert_clips_and_pads(root: onnx.GraphProto, types: dict[str, int]) -> None:
+    """Turn the attributes of the hidden nodes into inputs, as opset 11 has them."""
+    graphs = list(protos.bodies(root))
+    taken = {name for g in graphs for node in g.node for name in (*node.input, *node.output)}
+    taken.update(v.name for v in (*root.input, *root.initializer))
+
+    def emit(op_type: str, *inputs: str, **attributes: Any) -> str:
+        name = next(n for k in itertools.count(len(taken)) if (n := f"_operand_{k}") not in taken)
+        taken.add(name)
+        nodes.append(helper.make_node(op_type, inputs, [name], **attributes))
+        return name
+
+    for graph in reversed(graphs):
+        nodes: list[onnx.NodeProto] = []
+        for node in graph.node:
+            if node.domain == _HIDDEN and node.op_type in types:
+                dtype = types[node.op_type]
+                node.domain, node.op_type = "", node.op_type.partition("_")[0]
+                given = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+                protos.delete(node.attribute, lambda attribute: attribute.name != "mode")
+                if node.op_type == "Clip":
+                    numbers = [given.get("min", -_LARGEST), given.get("max", _LARGEST)]
+                else:
+                    pads = numpy_helper.from_array(np.array(given.get("pads", []), np.int64))
+                    node.input.append(emit("Constant", value=pads))
+                    numbers = [given.get("value", 0.0)]
+                for number in numbers:
+                    raw = emit("Constant", value=numpy_helper.from_array(np.array(number, "f4")))
+                    node.input.append(
+                        emit("Cast", raw, to=dtype)
+                        if dtype
+                        else emit("CastLike", raw, node.input[0])
+                    )
+            nodes.append(node)
+        del graph.node[:]
+        graph.node.extend(nodes)
 
 
 def _has_references(node: onnx.NodeProto) -> bool:

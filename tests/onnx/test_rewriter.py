@@ -320,6 +320,26 @@ def test_an_upgrade_converts_the_nodes_of_functions_and_subgraphs(fused):
     assert protos.opset_of(after) == protos.opset_of(after.functions[0]) == 18
 
 
+@pytest.mark.parametrize("node", ["Clip<max=1.0>", "Pad<pads=[0,0,1,0,0,-1], value=2.0>"])
+@pytest.mark.parametrize(
+    ("place", "opset"), [("graph", 11), ("graph", 20), ("branch", 13), ("function", 15)]
+)
+def test_an_upgrade_gives_the_bounds_of_clip_and_the_value_of_pad_the_type_of_x(
+    fused, node, place, opset
+):
+    branches = f"""<then_branch = t () => (float16[2,3,4] p) {{ p = {node}(h) }},
+                    else_branch = f () => (float16[2,3,4] q) {{ q = {node}(h) }}>"""
+    nodes = {"graph": f"{node}(h)", "branch": f"If(yes) {branches}", "function": "local.f(h)"}
+    function = f'<domain: "local", opset_import: ["": 10]> f (a) => (b) {{ b = {node}(a) }}'
+    before = model(
+        f"h = Cast<to=10>(x)  r = {nodes[place]}  y = Cast<to=1>(r)",
+        10,
+        functions=function if place == "function" else "",
+        yes=np.True_,
+    )
+    fused(before, opset, x=X.round())
+
+
 def test_an_upgrade_that_depends_on_a_callers_attribute_is_refused():
     before = in_function("y = Softmax<axis: int = @given>(x)", 12, "<given=1>")
     with pytest.raises(ValueError, match=r"from opset 12 to 20.*Softmax.*inline"):
