@@ -77,8 +77,15 @@ def _convert(
     if current is None:
         return
     light.opset_import.add(domain=_HIDDEN, version=1)
+    stored = _stored(light.graph)
     for graph in protos.bodies(light.graph):
         for node in graph.node:
+            since, change = _unconverted_change(node, stored)
+            if current < since <= opset:
+                raise ValueError(
+                    f"{protos.describe(node)} {change} in opset {since}, "
+                    "which ONNX's converter does not allow for"
+                )
             if _has_references(node):
                 _hide(node, current, opset)
     types: dict[str, int] = {}
@@ -92,6 +99,37 @@ def _convert(
     for entry in owner.opset_import:
         if entry.domain in protos.STANDARD:
             entry.version = opset
+
+
+def _stored(root: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """The initializers and the tensors of Constant nodes, by the name of their value."""
+    stored: dict[str, onnx.TensorProto] = {}
+    for graph in protos.bodies(root):
+        if isinstance(graph, onnx.GraphProto):
+            stored.update((tensor.name, tensor) for tensor in graph.initializer)
+        for node in graph.node:
+            if node.op_type == "Constant":
+                stored.update((node.output[0], a.t) for a in node.attribute if a.HasField("t"))
+    return stored
+
+
+def _unconverted_change(
+    node: onnx.NodeProto, stored: dict[str, onnx.TensorProto]
+) -> tuple[int, str]:
+    """The opset from which the converted node would mean something else, and how. 0 if none."""
+    op_type = node.op_type if node.domain in protos.STANDARD else None
+    operand = stored.get(node.input[1]) if len(node.input) > 1 else None
+    if op_type == "Scan":
+        return 9, "loses its batch axis"
+    if op_type == "GroupNormalization":
+        return 21, "takes a scale and bias per channel instead of per group"
+    if op_type == "PRelu" and operand and len(operand.dims) == 1 and operand.dims[0] > 1:
+        return 7, "lays its slope along the last axis instead of axis 1"
+    if op_type == "Resize" and operand and not protos.is_external(operand):
+        nearest = all(a.s == b"nearest" for a in node.attribute if a.name == "mode")
+        if nearest and (numpy_helper.to_array(operand) < 1).any():
+            return 11, "picks other elements when it shrinks an axis"
+    return 0, ""
 
 
 def _hide_clips_and_pads(root: onnx.GraphProto, opset: int) -> dict[str, int]:

@@ -340,6 +340,32 @@ def test_an_upgrade_gives_the_bounds_of_clip_and_the_value_of_pad_the_type_of_x(
     fused(before, opset, x=X.round())
 
 
+SCAN = """y = Scan<num_scan_inputs=1,
+                 body = b (float[4] e) => (float[4] r) { r = Neg(e) }>("", x)"""
+
+#: The first opset that the converter gets wrong, and the model.
+MISCONVERTED = {
+    "PRelu": (7, model("y = PRelu(x, s)", 6, s=[1, 2, 3])),
+    "Scan": (9, model(SCAN, 8)),
+    "Resize": (11, model("y = Resize(x, s)", 10, outputs="float[2,3,2] y", s=[1, 1, 0.6])),
+    "GroupNormalization": (21, model("y = GroupNormalization<num_groups=1>(x, s, s)", 18, s=[2])),
+}
+
+
+@pytest.mark.parametrize("op_type", MISCONVERTED)
+def test_an_upgrade_that_would_change_the_meaning_of_a_node_is_refused(op_type):
+    opset, before = MISCONVERTED[op_type]
+    with pytest.raises(ValueError, match=rf"cannot upgrade.*\({op_type}\).* in opset {opset}"):
+        fuse(before, opset=opset)
+    assert op_types(fuse(before, opset=opset - 1)) == op_types(before)
+
+
+def test_the_forms_of_those_nodes_that_keep_their_meaning_are_upgraded(fused):
+    fused(model("y = Resize(x, s)", 10, outputs="float[2,3,6] y", s=[1, 1, 1.5]), 20)
+    for slope in ([2], [[1], [2], [3]]):
+        assert op_types(fuse(model("y = PRelu(x, s)", 6, s=slope), opset=20)) == ["PRelu"]
+
+
 def test_an_upgrade_that_depends_on_a_callers_attribute_is_refused():
     before = in_function("y = Softmax<axis: int = @given>(x)", 12, "<given=1>")
     with pytest.raises(ValueError, match=r"from opset 12 to 20.*Softmax.*inline"):
