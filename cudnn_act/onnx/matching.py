@@ -14,7 +14,7 @@ from onnxscript.rewriter import pattern
 
 from cudnn_act.onnx import constants
 from cudnn_act.onnx.patterns import RULES, Attributes, Rule
-from cudnn_act.onnx.protos import one_line
+from cudnn_act.onnx.protos import bodies, one_line
 
 #: The op types met on the way up from a node, always through the first operand.
 _Spine = tuple[str, ...]
@@ -39,6 +39,11 @@ def analyse(light: onnx.ModelProto) -> ir.Model:
     for sparse in light.graph.sparse_initializer:
         if all(value.name != sparse.values.name for value in light.graph.input):
             light.graph.input.add(name=sparse.values.name)
+    # It refuses sparse attributes. No pattern reads one, so only its name need stay.
+    for body in bodies(light.graph, *light.functions):
+        for attribute in (attribute for node in body.node for attribute in node.attribute):
+            if attribute.type in (attribute.SPARSE_TENSOR, attribute.SPARSE_TENSORS):
+                attribute.type = attribute.INT
     try:
         model = ir.serde.deserialize_model(light)
         graphs = [model.graph, *(function.graph for function in model.functions.values())]

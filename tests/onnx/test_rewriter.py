@@ -301,6 +301,16 @@ def test_a_sparse_initializer_passes_through_without_a_warning(caplog):
     assert not caplog.records
 
 
+def test_a_sparse_constant_node_passes_through():
+    before = model("t = Add(x, s)  g = Sigmoid(t)  y = Mul(t, g)")
+    values, indices = numpy_helper.from_array(X[0, 0]), numpy_helper.from_array(np.arange(4))
+    sparse = helper.make_sparse_tensor(values, indices, [4])
+    before.graph.node.insert(0, helper.make_node("Constant", [], ["s"], sparse_value=sparse))
+    after = fuse(before)
+    assert op_types(after) == ["Constant", "Add", "Swish"]
+    assert after.graph.node[0] == before.graph.node[0]
+
+
 def test_an_intermediate_with_quantisation_parameters_stays():
     before = model(CELU, a=2)
     before.graph.quantization_annotation.add(tensor_name="e")
