@@ -104,8 +104,13 @@ def _place_for(data: Path, output: Path) -> Path:
         path
         for path in map(output.with_name, names)
         if path != output
-        and (not os.path.lexists(path) or (path.is_file() and filecmp.cmp(data, path, False)))
+        and (not os.path.lexists(path) or (_is_plain(path) and filecmp.cmp(data, path, False)))
     )
+
+
+def _is_plain(path: Path) -> bool:
+    """onnx refuses external data behind a symbolic link, or with several hard links."""
+    return path.is_file() and not path.is_symlink() and path.stat().st_nlink == 1
 
 
 @contextlib.contextmanager

@@ -90,6 +90,16 @@ def test_the_weights_of_another_model_are_not_overwritten_and_equal_ones_are_reu
     np.testing.assert_allclose(judge(Path("other/out.onnx"), x=X), judge(NETWORK, x=X), atol=1e-5)
 
 
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_link_to_equal_weights_is_not_reused_since_onnx_would_not_load_it(link):
+    save_with_external_data(NETWORK, "in.onnx")
+    os.mkdir("other")
+    link(Path("weights").absolute(), "other/weights")
+    assert fuse("in.onnx", "-o", "other/out.onnx") == 0
+    (weights,) = onnx.load("other/out.onnx").graph.initializer
+    assert weights.raw_data == NETWORK.graph.initializer[0].raw_data
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
