@@ -172,7 +172,7 @@ def _lazy(value: Any) -> Any:
                 f"a Dask array has the unknown shape {value.shape}; "
                 "call its compute_chunk_sizes() first"
             )
-        return value
+        return _without_empty_blocks(value)
     if library is numpy_arrays.LIBRARY:
         value = library.view(value, False).array
     if not da.chunk_types.is_valid_chunk_type(type(value)):
@@ -181,6 +181,13 @@ def _lazy(value: Any) -> Any:
             "beside Dask arrays, pass NumPy or CuPy arrays"
         )
     return da.from_array(value, chunks=-1)
+
+
+def _without_empty_blocks(array: Any) -> Any:
+    """Filters leave them. Dask broadcasts and reshapes an axis of length 1 as if it had none."""
+    if not array.size or not any(0 in sizes for sizes in array.chunks):
+        return array
+    return array.rechunk(tuple(tuple(filter(None, sizes)) for sizes in array.chunks))
 
 
 def _library_of_blocks(array: Any) -> Library:

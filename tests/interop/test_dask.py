@@ -268,3 +268,22 @@ def test_ops_and_fused_functions_from_anywhere_run_on_a_cluster(da, need, monkey
             found = client.compute([call(lazy) for call in calls], workers=worker, sync=True)
             for ours, call in zip(found, calls, strict=True):
                 assert_same_bits(ours, call(x))
+
+
+@pytest.mark.parametrize("rows", [1, 3], ids=["alike", "broadcast"])
+def test_a_filter_may_leave_empty_blocks_around_a_single_row(da, rows):
+    x, source = normal((rows, 4)), normal((3, 4), seed=1)
+    keep = np.array([False, True, False])
+    row = da.from_array(source, (1, 2))[da.from_array(keep, 1)].compute_chunk_sizes()
+    assert row.chunks[0] == (0, 1, 0)
+    lazy = da.from_array(x, (1, 2))
+    assert_same_bits(computed(ca.maximum(lazy, row)), ca.maximum(x, source[keep]))
+    got = ca.maximum.backward(da.ones_like(lazy), lazy, row, wrt="b")
+    want = ca.maximum.backward(np.ones_like(x), x, source[keep], wrt="b")
+    assert_same_bits(computed(got), want)
+
+
+def test_an_empty_block_does_not_make_a_row_appear_twice(da):
+    x = normal((1, 4))
+    a, b = da.from_array(x, ((0, 1), (4,))), da.from_array(-x, ((1,), (4,)))
+    assert_same_bits(computed(ca.maximum(a, b)), abs(x))
