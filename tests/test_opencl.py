@@ -198,6 +198,14 @@ def test_shared_virtual_memory(cl, device):
         ca.relu(x[1:], out=x[:-1])
 
 
+@pytest.mark.parametrize("part", [slice(3), slice(2, 5), slice(None, None, -3)], ids=str)
+def test_a_layer_copies_weights_from_a_part_of_shared_virtual_memory(cl, device, part):
+    allocator = cl.tools.SVMAllocator(device.queue.context, alignment=64, queue=device.queue)
+    x, weights = normal((2, 3)), normal(8, seed=1)
+    slope = cl.array.to_device(device.queue, weights, allocator=allocator)[part]
+    assert_same_bits(ca.Layer("PReLU", slope=slope)(x), ca.prelu(x, weights[part]))
+
+
 def test_a_sub_buffer_overlaps_its_parent_only_where_it_lies(cl, device):
     n = device.queue.device.mem_base_addr_align // 32
     host = normal(2 * n)

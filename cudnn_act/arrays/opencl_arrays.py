@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,9 @@ class PyOpenCL(Library):
         span = np.empty(high - low, np.uint8)
         memory, start = array.base_data, array.offset + low
         queue = array.queue or cl.CommandQueue(array.context)
+        if not isinstance(memory, cl.MemoryObjectHolder):  # SVM is copied whole or not at all
+            part = (ctypes.c_char * span.size).from_address(memory.svm_ptr + start)
+            memory, start = cl.SVM(part), 0
         cl.enqueue_copy(queue, span, memory, src_offset=start, wait_for=array.events)
         return np.ndarray(spec.shape, array.dtype, span, -low, spec.strides)
 
