@@ -241,6 +241,32 @@ def test_threads_share_a_kernel_without_mixing_its_arguments(cl, device):
         list(threads.map(work, range(4)))
 
 
+def test_a_call_misses_no_event_while_another_reads_the_same_array(
+    cl, device, unordered, held_back
+):
+    interruptions = []
+
+    class Interrupting(cl.UserEvent):
+        """Hashing it stands for a switch to a thread that makes a whole call."""
+
+        def __hash__(self):
+            if interruptions:
+                interruptions.pop()()
+            return id(self)
+
+    x, late = device.put(np.ones_like(X)).with_queue(unordered), device.put(X)
+    ca.abs(x).finish()
+    x.finish()
+    x.add_event(done := Interrupting(unordered.context))
+    done.set_status(cl.command_execution_status.COMPLETE)
+    with held_back() as gate:
+        x.add_event(copy_after(cl, unordered, gate, x, late))
+        interruptions.append(lambda: ca.abs(x))  # another kernel, so under another lock
+        y = ca.relu(x)
+    assert not interruptions
+    assert_same_bits(y.get(), RELU)
+
+
 def test_a_comparison_of_pyopencl_is_a_condition(device):
     x = device.put(X)
     assert_same_bits(ca.where(x > 0, x, 0.0).get(), RELU)

@@ -134,7 +134,8 @@ class ContextQueue(Queue):
         )
 
     def _earlier_work(self) -> set[Any]:
-        events = {event for array in self.arrays for event in array.events}
+        # A copy of each list, because another thread's call may shorten it under the loop.
+        events = {event for array in self.arrays for event in tuple(array.events)}
         # A kernel that was launched by hand leaves no event on its arrays, only on their queue.
         for other in {array.queue for array in self.arrays} - {self.handle, None}:
             events.add(pyopencl().enqueue_marker(other))
