@@ -34,7 +34,8 @@ class Jax(Foreign):
 
     def upload(self, data: Any, beside: Any) -> Any:
         # Outside its 64-bit mode JAX narrows float64 weights, as the kernel would.
-        return jax.device_put(data, _device_of(beside)).block_until_ready()
+        with jax.ensure_compile_time_eval():  # or, while jit traces, this would give a tracer
+            return jax.device_put(data, _device_of(beside)).block_until_ready()
 
 
 class _OnDevice(Foreign):

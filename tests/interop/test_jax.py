@@ -109,6 +109,13 @@ def test_a_layer_takes_jax_weights_and_inputs(jax, put):
     assert isinstance(layer.backward(put(x), put(x), wrt="slope"), jax.Array)
 
 
+def test_a_layers_first_call_may_be_on_a_constant_of_a_jitted_function(jax, put):
+    host, slope = normal((2, 3)), normal(3, seed=1)
+    x, layer = put(host), ca.Layer("PReLU", slope=slope)
+    for y in jax.jit(lambda: layer(x))(), layer(x):
+        assert_same_bits(np.asarray(y), ca.prelu(host, slope))
+
+
 def test_a_layers_weights_are_not_left_narrowed_for_64_bit_mode(jax, put):
     layer = ca.Layer("Scale", weights=[0.1])
     layer(put(np.ones(1, np.float32)))
