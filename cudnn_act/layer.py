@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class Layer(FixedOp):
     def flops(self, shape: Sequence[int]) -> int:
         """An estimate of the floating-point operations of ``forward`` on float32 of this shape."""
         self._owner.get()
-        stand_ins = self._stand_ins(shape, np.float32)
+        stand_ins = self._stand_ins(_sizes(shape), np.float32)
         (step,) = self._op._dry_run((*stand_ins, *self._parameters)).steps
         return step.flops
 
@@ -121,6 +122,18 @@ def _find(name: str) -> Op:
     if (op := _OPS.get(_ALIASES.get(key, key))) is None:
         raise ValueError(f"there is no layer {name!r}; choose from {', '.join(ops.__all__)}")
     return op
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    """A model's shape may have None, a name or -1 for a size that is not known yet."""
+    complaint = f"shape must be a sequence of integers that are 0 or more, got {shape!r}"
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    except TypeError:
+        raise TypeError(complaint) from None
+    if any(size < 0 for size in sizes):
+        raise ValueError(complaint)
+    return sizes
 
 
 def _host_copy(weights: Any) -> Any:

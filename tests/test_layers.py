@@ -95,6 +95,17 @@ def test_flops_grow_with_the_shape_and_the_formula():
 
 
 @pytest.mark.parametrize(
+    ("shape", "error"),
+    [(None, TypeError), ((None, 3), TypeError), (("N", 3), TypeError), ((-1, 3), ValueError)],
+    ids=str,
+)
+def test_flops_need_a_shape_whose_sizes_are_known(shape, error):
+    with pytest.raises(error, match="shape must be") as caught:
+        ca.Layer("Relu").flops(shape)
+    assert repr(shape) in str(caught.value)
+
+
+@pytest.mark.parametrize(
     ("name", "parameters", "error", "message"),
     [
         ("Conv", {}, ValueError, "no layer 'Conv'"),
