@@ -164,6 +164,13 @@ def test_cupys_old_functions_hide_nan_and_refuse_an_unknown_mode():
         compat.activation_forward(X, 17)
 
 
+def test_cupys_old_functions_name_the_argument_that_is_wrong():
+    with pytest.raises(ValueError, match="CUDNN_ACTIVATION_"):
+        compat.activation_backward(X, X, 1, X)
+    with pytest.raises(TypeError, match="coef must be a number, got None"):
+        compat.activation_forward(X, compat.CUDNN_ACTIVATION_ELU, None)
+
+
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 @pytest.mark.parametrize("mode", ["celu", "selu", "hardsigmoid", "thresholded_relu"])
 def test_the_fallback_modes_run_in_place_in_every_dtype(cuda, mode, dtype):
