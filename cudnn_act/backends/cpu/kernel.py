@@ -15,6 +15,9 @@ from cudnn_act.formula.program import Instruction, Program
 MAX_STEP = 128
 #: Bytes that inputs are prefetched ahead: worth 5 to 15% out of the cache, and free in it.
 _AHEAD = 2048
+#: The most instructions that are reordered, and the cycles of those that take more than one.
+_SCHEDULED = 100
+_LATENCY = {"add": 3, "sub": 3, "mul": 3, "fma": 4, "div": 11, "quotient": 11, "reciprocal": 11}
 
 _ARITHMETIC = {
     **{"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "quotient": "fdiv"},
@@ -65,6 +68,23 @@ def print_kernel(signature: Signature) -> str:
     return _Printer(signature).module()
 
 
+def _schedule(program: Program) -> Sequence[int]:
+    """Each instruction as late as it can start, which interleaves independent polynomials.
+
+    A long program stays in its own order: it would have too many values in flight.
+    """
+    positions = range(len(program.instructions))
+    if len(positions) > _SCHEDULED:
+        return positions
+    to_go = [0 for _ in positions]
+    for position in reversed(positions):
+        op, _, args, _ = program.instructions[position]
+        to_go[position] += _LATENCY.get(op, 1)
+        for arg in args:
+            to_go[arg] = max(to_go[arg], to_go[position])
+    return sorted(positions, key=lambda position: -to_go[position])
+
+
 class _Printer(Emitter):
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature.target, signature.program.precision.width)
@@ -88,16 +108,17 @@ class _Printer(Emitter):
         add("  %bypass = icmp ne i64 %streaming, 0\n  br label %loop\nloop:")
         add("  %i = phi i64 [ 0, %entry ], [ %next, %latch ]")
         self._prefetch()
-        values: list[list[Vector]] = []
-        for position, instruction in enumerate(program.instructions):
+        values = {position: [vector for _ in chains] for position, vector in fixed.items()}
+        for position in _schedule(program):
+            instruction = program.instructions[position]
             if position in fixed:
-                values.append([fixed[position] for _ in chains])
-            elif instruction.op == "input":
-                values.append(self._read(instruction.attr))
+                continue
+            if instruction.op == "input":
+                values[position] = self._read(instruction.attr)
             else:
                 args = [[values[arg][c] for arg in instruction.args] for c in chains]
                 results = [self._apply(instruction.op, each) for each in args]
-                values.append(self._abreast(results) if instruction.op == "fma" else results)
+                values[position] = self._abreast(results) if instruction.op == "fma" else results
         self._write([values[position] for position in program.outputs])
         add(f"latch:\n  %next = add nuw i64 %i, {self._signature.step}")
         add("  %more = icmp ult i64 %next, %count\n  br i1 %more, label %loop, label %exit")
