@@ -19,6 +19,8 @@ from tests.oracle import ACTIVATIONS
 
 CORES = ca.get_num_threads()
 IN_CACHE, LARGE = 1 << 18, 1 << 25
+#: In the cache, many short rounds: the host's speed changes within tens of milliseconds.
+BRIEF = {"rounds": 51, "seconds": 0.002}
 PEERS = {
     "torch": peers.torch_eager,
     "onnxruntime": peers.onnxruntime,
@@ -72,9 +74,9 @@ def float32():
     for count, threads in dict.fromkeys([(IN_CACHE, 1), (LARGE, 1), (LARGE, CORES)]):
         use_threads(threads)
         x, out = random(count), random(count)
-        copy = copier(x, out, threads)
+        copy, pace = copier(x, out, threads), {"rounds": 7} if count == LARGE else BRIEF
         for name in ACTIVATIONS:
-            seconds = forward(name, x, out, threads, copy=copy, rounds=5 if count == LARGE else 11)
+            seconds = forward(name, x, out, threads, copy=copy, **pace)
             yield {"op": name, "count": count, "threads": threads, "seconds": seconds}
 
 
@@ -83,7 +85,7 @@ def other_dtypes():
     for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float64)):
         x, out = random(IN_CACHE, dtype), random(IN_CACHE, dtype)
         for name in ACTIVATIONS:
-            seconds = forward(name, x, out, 1, {"torch": peers.torch_eager})
+            seconds = forward(name, x, out, 1, {"torch": peers.torch_eager}, **BRIEF)
             yield {"op": name, "dtype": dtype.name, "seconds": seconds}
 
 
@@ -98,7 +100,7 @@ def gradients():
                 "ours": functools.partial(op.backward, dy, x, *parameters),
                 "torch": workloads.torch_gradient(name, as_tensor(x), as_tensor(dy)),
             }
-            yield {"op": name, "dtype": dtype.name, "seconds": checked_race(contenders)}
+            yield {"op": name, "dtype": dtype.name, "seconds": checked_race(contenders, **BRIEF)}
 
 
 def sizes():
