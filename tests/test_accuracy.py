@@ -133,21 +133,29 @@ def _celu(x, alpha):
     return x if x > 0 else alpha * mp.expm1(x / alpha)
 
 
+def elu_slope(x, alpha):
+    return ca.elu.backward(np.ones_like(x), x, alpha)
+
+
 #: The definition, and the size of the exponent, by which rounding it is magnified.
 PARAMETRIC = {
     ca.elu: (lambda x, a: x if x > 0 else a * mp.expm1(x), lambda x, a: 0),
+    elu_slope: (lambda x, a: 1 if x > 0 else a * mp.exp(x), lambda x, a: 0),
     ca.celu: (_celu, lambda x, a: max(x / a, 0) * (x < 0)),
     ca.swish: (lambda x, a: x / (1 + mp.exp(-a * x)), lambda x, a: max(-a * x, 0)),
     ca.softplus: (lambda x, b: mp.log1p(mp.exp(b * x)) / b, lambda x, b: max(-b * x, 0)),
 }
 
 
-@pytest.mark.parametrize("op", PARAMETRIC, ids=repr)
-@pytest.mark.parametrize("parameter", [0.1, 1.702, 300.0, -0.5, -7.0, 1e-20, -1e-20, 1e20])
-def test_other_parameters_lose_only_what_rounding_the_exponent_costs(op, parameter):
+@pytest.mark.parametrize("op", PARAMETRIC, ids=lambda op: op.__name__)
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("parameter", [0.1, 0.5, 1.702, 7.0, 300.0, 1e-20, 1e20, 1e-26, 1e26])
+def test_other_parameters_lose_only_what_rounding_the_exponent_costs(op, sign, parameter):
     definition, exponent = PARAMETRIC[op]
-    a = float(np.float32(parameter))
-    steps = np.array([1e-30, 1e-9, 1e-3, 0.4, 1, 3, 17, 60, 88.9, 100, 130])
+    a = float(np.float32(sign * parameter))
+    steps = np.array(
+        [1e-30, 1e-9, 1e-3, 0.4, 1, 3, 17, 60, 88.9, 100, 130, 160, 172, 175, 200, 1e6]
+    )
     x = np.concatenate([s * steps * scale for s in (1, -1) for scale in (1, a, 1 / a)]).astype("f4")
     with mp.workdps(60):
         want = np.array([float(definition(mp.mpf(v), mp.mpf(a))) for v in x.tolist()])
@@ -167,6 +175,9 @@ def test_other_parameters_lose_only_what_rounding_the_exponent_costs(op, paramet
         (ca.elu, (0.0,), (0, np.inf)),
         (ca.celu, (-0.5,), (-np.inf, np.inf)),
         (ca.celu, (2.0**-140,), (-(2.0**-140), np.inf)),
+        (ca.celu, (-(2.0**-140),), (-np.inf, np.inf)),
+        (ca.swish, (2.0**-140,), (0, np.inf)),
+        (ca.softplus, (2.0**127,), (0, np.inf)),
         (ca.softplus, (-2.0,), (-np.inf, 0)),
         (ca.softplus, (2.0**-140,), (0, np.inf)),
     ],

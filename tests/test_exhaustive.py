@@ -33,7 +33,8 @@ def test_the_short_reciprocal_is_correctly_rounded_for_every_mantissa(cuda, expo
     assert_same_bits(cuda.run(ca.fuse(elementary.reciprocal), d), 1 / d)
 
 
-def test_the_short_quotient_is_correctly_rounded(cuda):
+@pytest.mark.parametrize("scales", [(-90, 0), (-60, -48), (6, 125)], ids=str)
+def test_the_short_quotient_is_correctly_rounded(cuda, scales):
     d = (np.arange(1 << 23, dtype=np.uint32) + np.uint32(127 << 23)).view(np.float32)
-    n = np.random.default_rng(0).permutation(d) * np.float32(2.0**-90)
+    n, d = np.ldexp(np.random.default_rng(0).permutation(d), scales[0]), np.ldexp(d, scales[1])
     assert_same_bits(cuda.run(ca.fuse(elementary.quotient), n, d), n / d)

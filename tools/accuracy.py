@@ -56,7 +56,7 @@ def on_the_sample(name):
 
 def measure(name, pool):
     tasks = [(name, start) for start in range(0, 1 << 32, BLOCK)]
-    blocks = tqdm(pool.imap(sweep_block, tasks), name, len(tasks), unit_scale=BLOCK)
+    blocks = tqdm(pool.imap(sweep_block, tasks), name, len(tasks), unit_scale=BLOCK, disable=None)
     error, at = max(blocks, key=lambda pair: pair[0])
     (op, rest), halves = op_named(name), {}
     for dtype in oracle.HALVES:

@@ -33,9 +33,10 @@ def reciprocal(d: Value) -> Value:
 
 
 def quotient(n: Value, d: Value) -> Value:
-    """``n / d`` for ``1/2 <= d <= 2**64`` and ``|n| <= 2**64``, likewise.
+    """``n / d`` likewise, for ``|n| <= 2**64``.
 
-    Where ``|n| < 2**-100`` the residual underflows, so there ``d`` must be 1 or 2.
+    Where ``n`` or the quotient is below ``2**-100`` a correction may underflow. That is exact only
+    if ``d`` is a power of two, or if ``|n| >= 1`` and the quotient is still a normal number.
     """
     return n * reciprocal(d) if precision().short else apply("quotient", n, d)
 
@@ -74,25 +75,48 @@ def _ln2() -> tuple[float, float]:
     return split(math.log(2), coefficients.LN2_REMAINDER, bits=int(precision().pick(15, 41)))
 
 
+def binade(x: Real) -> Value:
+    """The largest power of two up to ``|x|``, or the smallest normal number if that is larger."""
+    form = precision()
+    bits = apply("to_bits", at_least(abs(real(x)), form.smallest_normal))
+    return apply("from_bits", _integer("iand", bits, form.to_bits(math.inf)))
+
+
+def _biased_exponent(bits: Value) -> Value:
+    """That of a positive number, as a float."""
+    form = precision()
+    shifter = 2.0**form.mantissa
+    moved = _integer("ior", _integer("shr", bits, form.mantissa), form.to_bits(shifter))
+    return apply("from_bits", moved) - shifter
+
+
+def _shifter() -> float:
+    """Adding this rounds to an integer, and leaves that in the low bits."""
+    return 1.5 * 2.0 ** precision().mantissa
+
+
 def _reduce(
     y: Value,
     rate: float,
-    offset: int,
+    offset: Real,
     *,
     times: Value | None = None,
     plus: Value | None = None,
     near: bool = False,
+    most: int | None = None,
 ) -> tuple[Value, Value]:
     """Write ``exp(rate * (y * times + plus))`` as ``2**k * exp(rate * r)``; give ``r`` and ``k``.
 
     ``rate`` is a power of two of either sign, so it folds into constants exactly. The product is
     never rounded, which would cost up to ``|k|`` ULP. ``k + offset`` comes in the low bits of an
-    integer. ``near`` saves a step for callers that are insensitive to ``k`` tiny errors.
+    integer; once it reaches ``most``, ``r`` takes the rest. ``near`` saves a step for callers that
+    are insensitive to ``k`` tiny errors.
     """
-    # Adding 1.5 * 2**mantissa rounds to an integer and leaves that in the low bits.
-    shifter = 1.5 * 2 ** precision().mantissa + offset
+    shifter = _shifter() + offset
     argument = y if times is None else y * times
     shifted = fma(argument, rate / math.log(2), shifter)
+    if most is not None:
+        shifted = at_most(shifted, _shifter() + most)
     k = shifted - shifter
     if near or precision().short:
         r = fma(k, -math.log(2) / rate, argument)
@@ -144,23 +168,35 @@ def decay(
     return Decay(_exp_reduced(r, rate, 2.0**-lift), _power_of_two(k))
 
 
-def exp_reach() -> float:
-    """The largest exponent that ``exp_in_halves`` takes. At its negative, both halves are 0."""
-    return precision().pick(176.0, 1418.0)
+def unit_for(divisor: Real) -> Value:
+    """A ``unit`` for ``exp_in_units``, so small that what it drops is 0 over this divisor."""
+    form = precision()
+    return binade(at_most(abs(real(divisor)), form.largest) * (form.epsilon / 8))
 
 
-def exp_in_halves(y: Value, rate: float = 1.0) -> tuple[Value, Value]:
-    """``exp(rate * y)`` as two normal factors of about equal size, the second a power of two."""
-    r, k = _reduce(y, rate, 2 * precision().bias)
+def exp_in_units(y: Value, rate: float, unit: Value) -> Value:
+    """``exp(rate * y) / unit`` for a ``rate`` of 1 or -1 and any exponent up to 0.
+
+    ``unit`` is a power of two that is the same for the whole call. A result that would be
+    subnormal may be 0.
+    """
+    offset = 2 * precision().bias - _biased_exponent(apply("to_bits", unit))
+    end = offset * (-rate * math.log(2))  # where the power's exponent field is 0
+    r, k = _reduce(at_least(y, end) if rate > 0 else at_most(y, end), rate, offset)
+    return _exp_reduced(r, rate) * _power_of_two(k)
+
+
+def exp(x: Value) -> Value:
+    """``exp(x)`` for any ``x``, from two normal factors of about equal size."""
+    reach = precision().pick(176.0, 1418.0)
+    r, k = _reduce(at_most(at_least(x, -reach), reach), 1.0, 2 * precision().bias)
     half = _integer("shr", k, 1)
-    first = _exp_reduced(r, rate) * _power_of_two(half)
-    return first, _power_of_two(_integer("isub", k, half))
+    return _exp_reduced(r, 1.0) * _power_of_two(half) * _power_of_two(_integer("isub", k, half))
 
 
-def exp(x: Value, factor: Real = 1.0) -> Value:
-    """``factor * exp(x)`` for any ``x``."""
-    first, second = exp_in_halves(at_most(at_least(x, -exp_reach()), exp_reach()))
-    return first * factor * second
+def _expm1(r: Value, k: Value, unit: Real) -> Value:
+    power = _power_of_two(k)
+    return fma(power, fma(r * r, polynomial(r, fitted(coefficients.EXPM1)), r), power - unit)
 
 
 def expm1_bounded(x: Value, *, near: bool = True) -> Value:
@@ -168,9 +204,17 @@ def expm1_bounded(x: Value, *, near: bool = True) -> Value:
 
     ``near`` is as accurate for a negative ``x``, and loses about ``x / 20`` ULP for a positive one.
     """
-    r, k = _reduce(x, 1.0, precision().bias, near=near)
-    power = _power_of_two(k)
-    return fma(power, fma(r * r, polynomial(r, fitted(coefficients.EXPM1)), r), power - 1)
+    return _expm1(*_reduce(x, 1.0, precision().bias, near=near), 1.0)
+
+
+def expm1_times(x: Value, unit: Value) -> Value:
+    """``unit * expm1(x)``, as ``near``, for a power of two that is the same for the whole call.
+
+    ``unit * exp(x)`` must not underflow. Past half the largest number the result is too small, but
+    still rises to infinity.
+    """
+    offset = _biased_exponent(apply("to_bits", unit))
+    return _expm1(*_reduce(x, 1.0, offset, near=True, most=2 * precision().bias), unit)
 
 
 def saturation_point() -> float:
@@ -178,13 +222,46 @@ def saturation_point() -> float:
     return precision().pick(20.0, 40.0)
 
 
+def headroom() -> float:
+    """The factor by which ``raised_decay`` is scaled, so that it stays finite."""
+    return precision().pick(2.0**-48, 2.0**-256)
+
+
+def raised_decay(
+    y: Value, term: float, *, times: Value | None = None, plus: Value | None = None
+) -> Value:
+    """``headroom() * (term + exp(-t))``, where ``t = y * times + plus``.
+
+    ``t`` may be from ``-vanishing_point()`` to ``saturation_point()``.
+    """
+    offset = precision().bias + math.log2(headroom())
+    r, k = _reduce(y, -1.0, offset, times=times, plus=plus)
+    return fma(_exp_reduced(r, -1.0), _power_of_two(k), term * headroom())
+
+
+def divide(n: Real, d: Value) -> Value:
+    """``n / d`` for any ``n``, and a ``d`` that ``reciprocal`` takes."""
+    return n * reciprocal(d) if precision().short else n / d
+
+
 def logistic(x: Value) -> Value:
     """``1 / (1 + exp(-x))``, with both terms scaled down so that the tail reaches subnormals."""
-    drop = int(precision().pick(32, 128))
-    x = at_most(at_least(x, precision().pick(-105.0, -747.0)), saturation_point())
-    r, k = _reduce(x, -1.0, precision().bias - drop)
-    below = fma(_exp_reduced(r, -1.0), _power_of_two(k), 2.0**-drop)
-    return reciprocal(below) * 2.0**-drop if precision().short else 2.0**-drop / below
+    x = at_most(at_least(x, -vanishing_point()), saturation_point())
+    return divide(headroom(), raised_decay(x, 1.0))
+
+
+def logistic_times(t: Value, factor: Value) -> Value:
+    """``factor / (1 + exp(-t))`` for any two numbers. It is 0 where ``exp(t)`` is below 2**-250.
+
+    No one scale suits every ``factor``. So once the exponential would overflow, and only then, the
+    rest of its power of two divides the factor.
+    """
+    bias = precision().bias
+    r, k = _reduce(at_most(t, saturation_point()), -1.0, bias)
+    kept = apply("to_bits", at_most(apply("from_bits", k), _shifter() + 2 * bias - 3))
+    rest = _power_of_two(_integer("iadd", _integer("isub", kept, k), bias))
+    below = fma(_exp_reduced(r, -1.0), _power_of_two(kept), 1.0)
+    return where(t < (4 - 2 * bias) * math.log(2), 0.0, divide(factor * rest, below))
 
 
 def hyperbolic_tangent(x: Value) -> Value:
@@ -199,10 +276,10 @@ def hyperbolic_tangent(x: Value) -> Value:
     return quotient(fma(t, more, less), fma(t, less, more))
 
 
-def log1p_unit(first: Value, second: Value) -> Value:
-    """``log1p(u) / second`` for ``0 <= u = first * second <= 1``, even where ``u`` underflows."""
-    u = first * second
-    return fma(first * u, polynomial(u, fitted(coefficients.LOG1P)), first)
+def log1p_in_units(scaled: Value, unit: Value) -> Value:
+    """``log1p(u) / unit`` for ``0 <= u = scaled * unit <= 1``, even where ``u`` underflows."""
+    u = scaled * unit
+    return fma(scaled * u, polynomial(u, fitted(coefficients.LOG1P)), scaled)
 
 
 def log(x: Value, correction: Value | None = None) -> Value:
@@ -215,9 +292,7 @@ def log(x: Value, correction: Value | None = None) -> Value:
     moved = _integer("iadd", bits, form.to_bits(1.0) - root)
     fraction = _integer("iand", moved, (1 << form.mantissa) - 1)
     f = apply("from_bits", _integer("iadd", fraction, root)) - 1
-    shifter = 2.0**form.mantissa
-    biased = _integer("ior", _integer("shr", moved, form.mantissa), form.to_bits(shifter))
-    k = apply("from_bits", biased) - (where(tiny, form.mantissa, 0) + (shifter + form.bias))
+    k = _biased_exponent(moved) - where(tiny, form.mantissa + form.bias, form.bias)
     # log(1 + f) = 2 atanh(s) = f - s * (f - s*s * P(s*s)), because 2 s = f - s f.
     s = quotient(f, f + 2)
     high, low = _ln2()

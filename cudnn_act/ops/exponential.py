@@ -1,7 +1,4 @@
-"""The ELU family, and activations that saturate.
-
-Tails are written in ``a = |x|`` and ``exp(-a)``, which neither overflows nor cancels.
-"""
+"""The ELU family, and activations that saturate."""
 
 from __future__ import annotations
 
@@ -9,18 +6,20 @@ from cudnn_act.backends.base import Native
 from cudnn_act.formula.elementary import (
     at_least,
     at_most,
+    binade,
     copy_sign,
     decay,
     exp,
-    exp_in_halves,
-    exp_reach,
+    exp_in_units,
     expm1_bounded,
+    expm1_times,
     hyperbolic_tangent,
-    log1p_unit,
+    log1p_in_units,
     logistic,
     quotient,
     reciprocal,
     saturation_point,
+    unit_for,
     vanishing_point,
 )
 from cudnn_act.formula.graph import Real, Value, fma, precision, real, where
@@ -28,15 +27,10 @@ from cudnn_act.formula.parameters import Finite, NonZero
 from cudnn_act.ops.define import activation, derivative_of
 
 
-def magnitude(x: Value) -> Value:
-    """``|x|``, capped where ``exp(-|x|)`` has long vanished, so that it is never infinite."""
-    return at_most(abs(x), vanishing_point())
-
-
-def _over(value: Value, divisor: Real, factor: float = 1.0) -> Value:
-    """``factor * value / divisor`` by a reciprocal, which must not overflow for a tiny divisor."""
+def _over(value: Value, divisor: Real) -> Value:
+    """``value / divisor`` by a reciprocal, which must not overflow for a tiny divisor."""
     lift = where(abs(real(divisor)) < precision().smallest_normal, 2.0**64, 1.0)
-    return value * lift * (factor / (divisor * lift))
+    return value * lift * (1 / (divisor * lift))
 
 
 @activation(max_ulp=1.5, cudnn=Native("elu"))
@@ -51,7 +45,8 @@ def elu(x: Value, alpha: Finite = 1.0) -> Value:
 
 @derivative_of(elu)
 def _(x: Value, alpha: Value) -> Value:
-    return where(x > 0, 1.0, exp(x, alpha))
+    unit = unit_for(1 / alpha)
+    return where(x > 0, 1.0, exp_in_units(x, 1.0, unit) * (alpha * unit))
 
 
 @activation(max_ulp=3)
@@ -71,13 +66,13 @@ def celu(x: Value, alpha: NonZero = 1.0) -> Value:
     >>> ca.celu(np.array([-1.0, 2.0]), alpha=2.0)
     array([-0.78693868,  2.        ])
     """
-    # expm1(t) = m (m + 2) for m = expm1(t / 2). A small negative alpha goes in between the two
-    # factors, or their product would overflow before the result does.
-    reach = precision().pick(88.0, 709.0)
-    m = expm1_bounded(at_most(at_least(_over(x, alpha, 0.5), -saturation_point()), reach))
+    # With a negative alpha the exponential grows. Most of a small one then goes inside it, or it
+    # would overflow before the result does.
+    unit = where(alpha < 0, at_most(binade(alpha / 2), 1.0), 1.0)
+    curve = alpha / unit * expm1_times(at_least(_over(x, alpha), -saturation_point()), unit)
     # Near 0 the result is x itself, and x / alpha may have underflowed.
     linear = x >= -abs(real(alpha)) * (precision().epsilon / 8)
-    return where(linear, x, alpha * m * (m + 2))
+    return where(linear, x, curve)
 
 
 @derivative_of(celu)
@@ -95,11 +90,11 @@ def sigmoid(x: Value) -> Value:
     return logistic(x)
 
 
-def _bell(x: Value, height: float) -> Value:
-    """``height * sigmoid(x) * sigmoid(-x)``."""
-    e = decay(magnitude(x))
-    r = reciprocal(e.plus(1.0))
-    return e.times(height * r * r)
+def _bell(x: Value, rate: float) -> Value:
+    """``rate**2 * sigmoid(rate * x) * sigmoid(-rate * x)``, for a rate of 1 or 2."""
+    e = decay(at_most(abs(x), vanishing_point() / rate), -rate).value
+    root = fma(e, 1 / rate, 1 / rate)
+    return quotient(e, root * root)
 
 
 @derivative_of(sigmoid)
@@ -119,7 +114,7 @@ def tanh(x: Value) -> Value:
 
 @derivative_of(tanh)
 def _(x: Value) -> Value:
-    return _bell(2 * x, 4.0)
+    return _bell(x, 2.0)
 
 
 @activation(max_ulp=3)
@@ -129,10 +124,10 @@ def softplus(x: Value, beta: NonZero = 1.0) -> Value:
     >>> ca.softplus(np.array([0.0, 100.0]))
     array([  0.69314718, 100.        ])
     """
-    t = beta * x
     # For a small beta the tail is a normal number long after the exponential has underflowed.
-    first, second = exp_in_halves(at_most(abs(t), exp_reach()), -1.0)
-    return fma(_over(log1p_unit(first, second), beta), second, where(t > 0, x, 0.0))
+    t, unit = beta * x, unit_for(beta)
+    tail = log1p_in_units(exp_in_units(abs(t), -1.0, unit), unit)
+    return fma(tail, unit / beta, where(t > 0, x, 0.0))
 
 
 @derivative_of(softplus)

@@ -1,7 +1,7 @@
 """Activations of the form ``x * F(x)``, where ``F`` rises from 0 to 1.
 
-For a symmetric ``F``, that is ``max(x, 0) - a * F(-a)`` with ``a = |x|``: only the left tail is
-ever evaluated, where relative accuracy can be kept down to the last subnormal.
+Relative accuracy is kept down to the last subnormal of the left tail. So ``F(x)`` is never formed,
+as it would underflow before the product does.
 """
 
 from __future__ import annotations
@@ -12,28 +12,37 @@ from cudnn_act.formula import coefficients
 from cudnn_act.formula.elementary import (
     SQRT_2PI,
     Decay,
+    at_least,
     at_most,
     decay,
-    exp_in_halves,
-    exp_reach,
+    divide,
+    headroom,
+    logistic_times,
     mills,
     normal_vanishing_point,
     quotient,
+    raised_decay,
     reciprocal,
+    saturation_point,
     split,
+    vanishing_point,
 )
 from cudnn_act.formula.graph import Value, fma, precision, real, where
 from cudnn_act.formula.parameters import Finite
 from cudnn_act.ops.define import activation, derivative_of
-from cudnn_act.ops.exponential import magnitude
 from cudnn_act.ops.piecewise import safe_to_scale
 
 Approximation = Literal["none", "tanh"]
 
 
-def _logistic_gate(x: Value, a: Value, e: Decay) -> Value:
-    """``x * sigmoid(t)`` for a ``t`` of the sign of ``x``, given ``e = exp(-|t|)``."""
-    return where(x > 0, x, 0.0) - quotient(e.times(a), e.plus(1.0))
+def _magnitude(x: Value) -> Value:
+    """``|x|``, capped where ``exp(-|x|)`` has long vanished, so that it is never infinite."""
+    return at_most(abs(x), vanishing_point())
+
+
+def _gated(x: Value, raised: Value, saturated: float) -> Value:
+    """``x * F(x)``, given that over ``headroom()`` up to where ``F`` rounds to 1."""
+    return where(x > saturated, x, raised * headroom())
 
 
 def _mirrored(x: Value, slope: Value) -> Value:
@@ -42,7 +51,7 @@ def _mirrored(x: Value, slope: Value) -> Value:
 
 
 def _logistic_gate_slope(x: Value, e: Decay, growth: Value) -> Value:
-    """The derivative of ``_logistic_gate``, where ``growth`` is ``|x| * dt/dx``."""
+    """That of ``x * sigmoid(t)``, given ``e = exp(-|t|)`` and ``growth = |x| * dt/dx``."""
     r = reciprocal(e.plus(1.0))
     return _mirrored(x, e.times(r * fma(-growth, r, 1.0)))
 
@@ -54,13 +63,13 @@ def silu(x: Value) -> Value:
     >>> ca.silu(np.array([-1.0, 1.0]))
     array([-0.26894142,  0.73105858])
     """
-    a = magnitude(x)
-    return _logistic_gate(x, a, decay(a))
+    x = at_least(x, -vanishing_point())
+    return _gated(x, quotient(x, raised_decay(x, 1.0)), saturation_point())
 
 
 @derivative_of(silu)
 def _silu_slope(x: Value) -> Value:
-    a = magnitude(x)
+    a = _magnitude(x)
     return _logistic_gate_slope(x, decay(a), a)
 
 
@@ -72,11 +81,7 @@ def swish(x: Value, alpha: Finite = 1.0) -> Value:
     array([-0.11920292,  0.88079708])
     """
     # Unlike in silu, x may be huge while t is not, so x cannot be capped.
-    t = where(real(alpha) == 0, 0.0, alpha * x)
-    first, second = exp_in_halves(at_most(abs(t), exp_reach()), -1.0)
-    weighted = where(t < 0, where(t < -exp_reach(), 0.0, first * x * second), x)
-    below = fma(first, second, 1.0)
-    return weighted * reciprocal(below) if precision().short else weighted / below
+    return logistic_times(where(real(alpha) == 0, 0.0, alpha * x), x)
 
 
 @derivative_of(swish)
@@ -84,14 +89,15 @@ def _(x: Value, alpha: Value) -> Value:
     return real(_silu_slope(alpha * safe_to_scale(x, alpha)))
 
 
-def _tanh_gelu_parts(x: Value) -> tuple[Value, Decay]:
-    """``a`` and ``exp(-a * (linear + cubic * a*a))``."""
-    a = at_most(abs(x), precision().pick(11.25, 22.0))
-    square = a * a
+def _tanh_gelu_reach() -> float:
+    return precision().pick(11.0, 22.0)
+
+
+def _tanh_gelu_exponent(x: Value) -> dict[str, Value]:
+    """``x * (linear + cubic * x*x)``, as the ``times`` and ``plus`` of an exponential of ``x``."""
+    square = x * x
     if precision().short:
-        return a, decay(
-            a, times=fma(square, coefficients.GELU_CUBIC[0], coefficients.GELU_LINEAR[0])
-        )
+        return {"times": fma(square, coefficients.GELU_CUBIC[0], coefficients.GELU_LINEAR[0])}
     # Each ULP lost in the exponent costs up to 128 in the result, so it is carried in two parts.
     # With so few bits in `linear`, the rounding error of `high` can be had exactly.
     form = precision()
@@ -99,8 +105,7 @@ def _tanh_gelu_parts(x: Value) -> tuple[Value, Decay]:
     cubic, cubic_rest = split(*coefficients.GELU_CUBIC, bits=form.mantissa + 4)
     high = fma(square, cubic, linear)
     low = fma(square, cubic, linear - high) + fma(square, cubic_rest, linear_rest)
-    low = fma(fma(a, a, -square), cubic, low)
-    return a, decay(a, times=high, plus=a * low)
+    return {"times": high, "plus": x * fma(fma(x, x, -square), cubic, low)}
 
 
 def _gelu_parts(x: Value) -> tuple[Value, Decay]:
@@ -117,7 +122,9 @@ def gelu(x: Value, approximate: Approximation = "none") -> Value:
     array([-0.15865525,  0.84134475])
     """
     if approximate == "tanh":
-        return _logistic_gate(x, *_tanh_gelu_parts(x))
+        x = at_least(x, -_tanh_gelu_reach())
+        below = raised_decay(x, 1.0, **_tanh_gelu_exponent(x))
+        return _gated(x, quotient(x, below), precision().pick(5.25, 7.25))
     a, e = _gelu_parts(x)
     return fma(-e.small, e.large * mills(a, a), where(x > 0, x, 0.0))
 
@@ -125,21 +132,12 @@ def gelu(x: Value, approximate: Approximation = "none") -> Value:
 @derivative_of(gelu)
 def _(x: Value, approximate: Approximation) -> Value:
     if approximate == "tanh":
-        a, e = _tanh_gelu_parts(x)
+        a = at_most(abs(x), _tanh_gelu_reach())
+        e = decay(a, -1.0, **_tanh_gelu_exponent(a))
         rate = fma(a * a, 3 * coefficients.GELU_CUBIC[0], coefficients.GELU_LINEAR[0])
         return _logistic_gate_slope(x, e, a * rate)
     a, e = _gelu_parts(x)
     return _mirrored(x, e.times(fma(a, -1 / SQRT_2PI, mills(a))))
-
-
-def _mish_parts(x: Value) -> tuple[Value, Decay, Value, Value]:
-    """``tanh(softplus(x))`` is ``rest / (rest + loss)``, times ``exp(x)`` if ``x < 0``."""
-    a = magnitude(x)
-    e = decay(a)
-    u = e.value
-    rest = u + where(x < 0, 2.0, 0.5)
-    loss = u * (u + where(x < 0, 1.0, 0.0))
-    return a, e, rest, loss
 
 
 @activation(max_ulp=4)
@@ -149,13 +147,20 @@ def mish(x: Value) -> Value:
     >>> ca.mish(np.array([-1.0, 1.0]))
     array([-0.30340146,  0.86509839])
     """
-    a, e, rest, loss = _mish_parts(x)
-    return where(x < 0, e.times(-a), x) * fma(-loss, reciprocal(loss + rest), 1.0)
+    # 1 / tanh(softplus(x)) = s + 1 / (4 s) for s = 1/2 + exp(-x).
+    x = at_least(x, -vanishing_point())
+    s = raised_decay(x, 0.5)
+    below = fma(reciprocal(s), headroom() ** 2 / 4, s)  # at 0 no power of two, so no `quotient`
+    return _gated(x, divide(x, below), saturation_point() / 2)
 
 
 @derivative_of(mish)
 def _(x: Value) -> Value:
-    a, e, rest, loss = _mish_parts(x)
+    # tanh(softplus(x)) is rest / (rest + loss), times exp(x) if x < 0.
+    a = _magnitude(x)
+    e = decay(a)
+    rest = e.value + where(x < 0, 2.0, 0.5)
+    loss = e.value * (e.value + where(x < 0, 1.0, 0.0))
     r = reciprocal(loss + rest)
     slope = r * fma(a * e.plus(1.0) * r, where(x < 0, -4.0, loss), rest)
     return where(x < 0, e.times(slope), slope)
