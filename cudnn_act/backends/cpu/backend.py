@@ -41,10 +41,10 @@ def _runtime(target: jit.Target) -> tuple[Callable[[bytes], object], jit.Code]:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(code.address), code  # releases the GIL
 
 
-def _signature(task: Task) -> Signature:
+def _signature(task: Task, tiling: Tiling) -> Signature:
     layout = task.layout
     inputs, outputs = (tuple(o.dtype for o in group) for group in (layout.inputs, layout.outputs))
-    return Signature(task.program, inputs, outputs, len(layout.sums), jit.host())
+    return Signature(task.program, inputs, outputs, len(layout.sums), jit.host(), tiling.windowed)
 
 
 def _threads_worth_starting(layout: Layout, signature: Signature) -> int:
@@ -55,14 +55,15 @@ def _threads_worth_starting(layout: Layout, signature: Signature) -> int:
 
 class _Launch(Launch):
     def __init__(self, task: Task) -> None:
-        layout, signature = task.layout, _signature(task)
+        layout, tiling = task.layout, Tiling(task.layout)
+        signature = _signature(task, tiling)
         kernel = compiled(signature)
         narrow = [
             compiled(Signature(_COPY, (DType.FLOAT64,), (total.dtype,), 0, signature.target))
             for total in layout.sums
         ]
-        job, tables = Tiling(layout).describe(task.parts, [code.address for code in narrow])
-        job.kernel, job.step = kernel.address, signature.step
+        job, tables = tiling.describe(signature, task.parts, [code.address for code in narrow])
+        job.kernel = kernel.address
         job.uniforms_size = task.program.uniforms * task.program.precision.width // 8
         job.streaming = layout.bytes >= STREAMING_BYTES and bool(layout.outputs)
         job.threads = min(_threads_worth_starting(layout, signature), job.items)
@@ -95,7 +96,7 @@ class Cpu(Backend):
         )
 
     def source(self, task: Task) -> str:
-        return print_kernel(_signature(task))
+        return print_kernel(_signature(task, Tiling(task.layout)))
 
     def parts(self, layout: Layout) -> int:
         return Tiling(layout).parts()

@@ -10,9 +10,11 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
+from typing import Any
 
+from cudnn_act.backends.cpu import windows
 from cudnn_act.backends.cpu.builder import words
-from cudnn_act.backends.cpu.kernel import MAX_STEP
+from cudnn_act.backends.cpu.kernel import MAX_STEP, Signature
 from cudnn_act.backends.layout import Layout, Operand, ceil_div, is_contiguous
 
 TILE_RANK = 3
@@ -20,6 +22,8 @@ TILE_RANK = 3
 SLACK = MAX_STEP * 8
 
 _STAGING_BYTES = 24 * 1024
+#: Tiles are sized for loads of this many elements on any machine, so that sums do not depend on it.
+_NOMINAL_WIDTH = 16
 #: The elements of one work item: enough to hide fetching it, few enough to balance threads.
 _ITEM = 1 << 16
 #: Rows with gaps are read in place from this length on. Shorter ones are gathered many at a time.
@@ -36,6 +40,8 @@ class Array(ctypes.Structure):
     _fields_ = (
         *words("slot offset size staged buffer"),
         ("strides", Word * TILE_RANK),
+        ("extents", Word * TILE_RANK),  # those of the buffer
+        ("windows", Word),  # the address of a broadcast input's table, or 0
         ("outer_strides", Word),  # the address of one stride per outer axis
         # For sums: the kernel that narrows totals, their size, and the bytes between parts.
         *words("narrow total_size part_stride"),
@@ -50,7 +56,7 @@ class Job(ctypes.Structure):
     """
 
     _fields_ = (
-        *words("kernel step uniforms_size streaming threads thread_limit"),
+        *words("kernel lanes step uniforms_size streaming threads thread_limit"),
         *words("arrays inputs first_sum operands scratch totals"),
         *words("items parts group_tiles part_tiles"),
         *words("outer_rank outer_shape cut_outer cut_axis cut_length"),
@@ -63,16 +69,13 @@ class Tiling:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         shape, summed = layout.shape, layout.summed
-        staged = [o for o in layout.inputs + layout.outputs if not layout.is_dense(o)]
-        per_element = sum(o.dtype.size for o in staged) + 8 * len(layout.sums)
-        budget = max(_STAGING_BYTES // per_element, 2 * MAX_STEP) if per_element else _ITEM
-        cut, inner = len(shape) - 1, 1
-        while cut > max(0, len(shape) - TILE_RANK) and self._can_grow(cut, inner, budget):
-            inner *= shape[cut]
-            cut -= 1
-        self.cut = cut
-        self.extents = [self._chunk(shape[cut], inner, budget), *shape[cut + 1 :]]
-        self.size = math.prod(self.extents)
+        budget = _ITEM if all(map(layout.is_dense, layout.operands)) else _ITEM // 4
+        self._cut_to(budget)
+        while budget > 2 * MAX_STEP and self._staging_bytes() > _STAGING_BYTES:
+            self._cut_to(budget := budget // 2)
+        cut = self.cut
+        #: The inputs that are broadcast within a tile.
+        self.windowed = frozenset(n for n, o in enumerate(layout.inputs) if 0 in o.strides[cut:])
         #: Outer axes, outermost first, and how many tiles lie along each.
         self.outer = sorted(range(cut + 1), key=lambda axis: summed[axis])
         self.counts = [
@@ -85,6 +88,27 @@ class Tiling:
                 n for a, n in zip(self.outer, self.counts, strict=True) if not summed[a]
             )
         self.group_tiles = tiles // self.groups
+
+    def _cut_to(self, budget: int) -> None:
+        shape = self.layout.shape
+        cut, inner = len(shape) - 1, 1
+        while cut > max(0, len(shape) - TILE_RANK) and self._can_grow(cut, inner, budget):
+            inner *= shape[cut]
+            cut -= 1
+        self.cut = cut
+        self.extents = [self._chunk(shape[cut], inner, budget), *shape[cut + 1 :]]
+        self.size = math.prod(self.extents)
+
+    def _staging_bytes(self) -> int:
+        layout = self.layout
+        return 8 * self.size * len(layout.sums) + sum(
+            math.prod(self._shrunk(o, _NOMINAL_WIDTH)) * o.dtype.size
+            for o in layout.inputs + layout.outputs
+            if not self._direct(o, self.cut)
+        )
+
+    def _shrunk(self, operand: Operand, width: int) -> list[int]:
+        return windows.shrink(self.extents, operand.strides[self.cut :], width)
 
     def _can_grow(self, cut: int, inner: int, budget: int) -> bool:
         layout = self.layout
@@ -117,7 +141,9 @@ class Tiling:
         )
         return ceil_div(self.group_tiles, ceil_div(self.group_tiles, max(wanted, 1)))
 
-    def describe(self, parts: int, narrow: Sequence[int]) -> tuple[Job, list[object]]:
+    def describe(
+        self, signature: Signature, parts: int, narrow: Sequence[int]
+    ) -> tuple[Job, list[object]]:
         """The job, less its kernel and threads, and the memory that it points to."""
         layout, cut = self.layout, self.cut
         padding = TILE_RANK - len(self.extents)
@@ -125,7 +151,7 @@ class Tiling:
         if not layout.sums:
             parts = ceil_div(self.group_tiles, max(_ITEM // self.size, 1))
         arrays = (Array * len(layout.operands))()
-        tables = [(Word * len(self.counts))(*self.counts)]
+        tables: list[Any] = [(Word * len(self.counts))(*self.counts)]
         scratch = 0
         for n, (array, operand) in enumerate(zip(arrays, layout.operands, strict=True)):
             array.slot, array.offset = operand.slot, operand.offset
@@ -135,13 +161,21 @@ class Tiling:
             steps = [operand.strides[a] * (self.extents[0] if a == cut else 1) for a in self.outer]
             tables.append((Word * len(steps))(*steps))
             array.outer_strides = ctypes.addressof(tables[-1])
+            extents = self.extents
+            if n in self.windowed:
+                extents = self._shrunk(operand, signature.load_width)
+                tables.append(windows.table(self.extents, extents, signature.lanes))
+                array.windows = tables[-1].ctypes.data
+            array.extents[:] = [1] * padding + extents
             if array.staged:
-                array.buffer, scratch = scratch, scratch + _room(self.size * array.size)
+                array.buffer, scratch = scratch, scratch + _room(math.prod(extents) * array.size)
             if n >= first_sum:
                 array.narrow, array.total_size = narrow[n - first_sum], operand.dtype.size
                 array.part_stride = layout.kept * operand.dtype.size
         kept = [1 if gone else n for n, gone in zip(self.extents, layout.summed[cut:], strict=True)]
         job = Job(
+            lanes=signature.lanes,
+            step=signature.step,
             arrays=ctypes.addressof(arrays),
             inputs=len(layout.inputs),
             first_sum=first_sum,

@@ -39,6 +39,8 @@ class Signature(NamedTuple):
     outputs: tuple[DType, ...]
     sums: int
     target: Target
+    #: The inputs that are read through a table; see ``windows.py``.
+    windowed: frozenset[int] = frozenset()
 
     @property
     def lanes(self) -> int:
@@ -59,12 +61,19 @@ class Signature(NamedTuple):
         return every and not self.sums and self.chains > 1 and self.program.precision.width == 32
 
     @property
+    def load_width(self) -> int:
+        return self.lanes * (2 if self.paired else 1)
+
+    @property
     def step(self) -> int:
         return self.lanes * self.chains
 
 
 def print_kernel(signature: Signature) -> str:
-    """``kernel(pointers, count, uniforms, streaming)``, for a multiple of the step."""
+    """``kernel(pointers, count, uniforms, streaming)``, for a multiple of the step.
+
+    ``pointers`` has each operand's address, and then each input's table.
+    """
     return _Printer(signature).module()
 
 
@@ -92,14 +101,16 @@ class _Printer(Emitter):
         self._globals: dict[str, str] = {}
 
     def module(self) -> str:
-        program, inputs, outputs, sums, target = self._signature
+        program, inputs, outputs, sums, target, windowed = self._signature
         add, chains = self._lines.append, range(self._signature.chains)
         add(f"; {self._signature.chains} vectors of {self._lanes} x {self._real} for {target.cpu}")
         add("define void @kernel(ptr %arrays, i64 %count, ptr %uniforms, i64 %streaming) #0 {")
         add("entry:")
-        for n in range(len(inputs) + len(outputs) + sums):
-            add(f"  %array{n}.at = getelementptr ptr, ptr %arrays, i64 {n}")
-            add(f"  %array{n} = load ptr, ptr %array{n}.at")
+        operands = len(inputs) + len(outputs) + sums
+        names = {f"%array{n}": n for n in range(operands)}
+        for name, n in (names | {f"%table{n}": operands + n for n in sorted(windowed)}).items():
+            add(f"  {name}.at = getelementptr ptr, ptr %arrays, i64 {n}")
+            add(f"  {name} = load ptr, ptr {name}.at")
         fixed = {
             position: self._invariant(instruction)
             for position, instruction in enumerate(program.instructions)
@@ -107,6 +118,7 @@ class _Printer(Emitter):
         }
         add("  %bypass = icmp ne i64 %streaming, 0\n  br label %loop\nloop:")
         add("  %i = phi i64 [ 0, %entry ], [ %next, %latch ]")
+        add(f"  %vector = udiv exact i64 %i, {self._lanes}")
         self._prefetch()
         values = {position: [vector for _ in chains] for position, vector in fixed.items()}
         for position in _schedule(program):
@@ -154,7 +166,7 @@ class _Printer(Emitter):
         return [self._cast("bitcast", half, "float") for half in halves]
 
     def _write(self, results: Sequence[Sequence[Vector]]) -> None:
-        _, inputs, outputs, _, _ = self._signature
+        inputs, outputs = self._signature.inputs, self._signature.outputs
         stores = []
         for n, vectors in enumerate(results, len(inputs)):
             for chain, vector in enumerate(vectors):
@@ -252,6 +264,12 @@ class _Printer(Emitter):
     # Memory
 
     def _address(self, array: int, dtype: DType, chain: int) -> str:
+        if array in self._signature.windowed:
+            entry = self._name(
+                f"getelementptr [1 x i16], ptr %table{array}, i64 %vector, i64 {chain}"
+            )
+            offset = self._name(f"zext i16 {self._name(f'load i16, ptr {entry}')} to i64")
+            return self._name(f"getelementptr {STORED[dtype]}, ptr %array{array}, i64 {offset}")
         start = self._name(f"getelementptr {STORED[dtype]}, ptr %array{array}, i64 %i")
         return self._name(f"getelementptr {STORED[dtype]}, ptr {start}, i64 {chain * self._lanes}")
 
@@ -259,6 +277,8 @@ class _Printer(Emitter):
         """While it computes, the processor asks for too little to keep memory busy by itself."""
         self._globals["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
         for n, dtype in enumerate(self._signature.inputs):
+            if n in self._signature.windowed:
+                continue
             start = self._address(n, dtype, 0)
             for offset in range(0, self._signature.step * dtype.size, 64):
                 at = self._name(f"getelementptr i8, ptr {start}, i64 {_AHEAD + offset}")

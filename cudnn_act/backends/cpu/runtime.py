@@ -112,12 +112,13 @@ def _work(target: Target) -> Function:
     (shared,) = f.parameters
     job = Record(Job, shared[0][0])
     frame = Record(_Frame, f.stack(ctypes.sizeof(_Frame)))
-    tables = [f.stack(job.operands * 8) for _ in range(4)]
+    tables = [f.stack(job.operands * 16) for _ in range(4)]
     fields = [job.address, shared[0], f.stack(job.scratch), f.stack(job.operands * SLACK), *tables]
     for index, field in enumerate(fields):
         frame.address[index] = field
-    with f.loop(0, job.operands) as n:
+    with records(Array, job.arrays, 0, job.operands) as (n, array):
         frame.staged_count[n] = frame.staged_from[n] = 0
+        frame.pointers[job.operands + n] = array.windows
     item = f.variable(0)
 
     def take() -> Word:
@@ -163,14 +164,16 @@ def _tile() -> Function:
     """Stage a tile's inputs, run the kernel, and put staged outputs in their place."""
     f = Function("tile", 1)
     frame, job = _frame(f)
-    count = _volume(frame.extents)
+    count, extents = _volume(frame.extents), f.stack(8 * TILE_RANK)
     with records(Array, job.arrays, 0, job.operands) as (n, array):
         buffer, at = frame.scratch + array.buffer, frame.at[n]
         frame.pointers[n] = f.choose(array.staged, buffer, at)
         stale = at.differs(frame.staged_from[n]) | (count > frame.staged_count[n])
         with f.when(array.staged & (n < job.inputs) & stale):
-            packed = _packed(f, job.extents, array.size)
-            f.call("move", buffer, packed, at, array.strides, frame.extents, array.size)
+            packed = _packed(f, array.extents, array.size)
+            for axis in range(TILE_RANK):
+                extents[axis] = f.least(frame.extents[axis], array.extents[axis])
+            f.call("move", buffer, packed, at, array.strides, extents, array.size)
             frame.staged_from[n], frame.staged_count[n] = at, count
     f.call("span", frame.address, count)
     with records(Array, job.arrays, job.inputs, job.first_sum) as (n, array), f.when(array.staged):
@@ -195,16 +198,16 @@ def _span() -> Function:
     with f.when(body):
         f.call(job.kernel, frame.pointers, body, uniforms, streaming.get(), returns="void")
     with f.when(tail):
-        padded = f.stack(job.operands * 8)
+        padded = f.stack(job.operands * 16)
         with records(Array, job.arrays, 0, job.operands) as (n, array):
-            padded[n] = frame.pads + n * SLACK
-            f.call(
-                "memset", padded[n], 0, job.step * array.size
-            )  # leftovers may be slow subnormals
-            with f.when((n < job.inputs) | (n >= job.first_sum)):
-                f.call(
-                    "memcpy", padded[n], frame.pointers[n] + body * array.size, tail * array.size
-                )
+            start, size = frame.pointers[n], array.size
+            with f.when(array.windows):
+                padded[n], padded[job.operands + n] = start, array.windows + body // job.lanes * 2
+            with f.when(array.windows.equals(0)):
+                padded[n] = frame.pads + n * SLACK
+                f.call("memset", padded[n], 0, job.step * size)  # leftovers may be slow subnormals
+                with f.when((n < job.inputs) | (n >= job.first_sum)):
+                    f.call("memcpy", padded[n], start + body * size, tail * size)
         f.call(job.kernel, padded, job.step, uniforms, 0, returns="void")
         with records(Array, job.arrays, job.inputs, job.operands) as (n, array):
             f.call("memcpy", frame.pointers[n] + body * array.size, padded[n], tail * array.size)
