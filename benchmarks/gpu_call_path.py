@@ -1,9 +1,10 @@
 """The Python time of a call on CuPy arrays, with the launch itself left out. Needs no GPU.
 
-The arrays are real CuPy arrays over made-up addresses. The kernel, and CuPy's three look-ups of the
-current device and stream, are replaced by C functions that do next to nothing.
+The arrays are real CuPy arrays over made-up addresses. The kernel, the allocator, and CuPy's
+look-ups of the current device and stream are replaced by C functions that do next to nothing.
 """
 
+import functools
 import itertools
 import json
 import subprocess
@@ -25,12 +26,22 @@ def main():
     from cudnn_act.devices import gpu
 
     gpu.runtime().getDevice = itertools.repeat(0).__next__
-    cupy.cuda.get_current_stream = {0: types.SimpleNamespace(ptr=0)}.get
+    stream = itertools.repeat(types.SimpleNamespace(ptr=0))
+    cupy.cuda.get_current_stream = functools.partial(next, stream)  # with or without a device
     launches = []
     backend.loaded = lambda module, device: {"wide": lambda *args, stream: launches.clear()}
-    memory = cupy.cuda.UnownedMemory(1 << 40, 1024, None, 0)
+    memory = cupy.cuda.UnownedMemory(1 << 40, 1 << 16, None, 0)
     x, y = (cupy.ndarray(64, "f4", cupy.cuda.MemoryPointer(memory, at)) for at in (0, 512))
-    contenders = {"ours, out=": lambda: ca.celu(x, out=y), "ours, plan()": ca.celu.bind(x, out=y)}
+    cupy.cuda.set_allocator({y.nbytes: y.data}.get)
+    fresh = itertools.cycle(
+        [cupy.ndarray(64, "f4", cupy.cuda.MemoryPointer(memory, 256 * n)) for n in range(4, 256)]
+    )
+    contenders = {
+        "ours": lambda: ca.celu(x),
+        "ours, out=": lambda: ca.celu(x, out=y),
+        "ours, out= at a new address": lambda: ca.celu(x, out=next(fresh)),
+        "ours, plan()": ca.celu.bind(x, out=y),
+    }
     print(json.dumps({"seconds": race(contenders, rounds=21)}))
 
 

@@ -77,6 +77,7 @@ def targets(record):
         ),
         ["ONNX tanh GELU and add against onnxruntime: least", "2", f"{graph:.2f}", graph >= 2],
         most("Time of a call on 64 elements, over torch's", cost["ours"] / cost["torch"], 4),
+        most("The same, on a tensor", cost["ours, on a tensor"] / cost["torch"], 4),
         most("Time of `plan()`, over torch's call", cost["ours, plan()"] / cost["torch"], 1),
         most("Time with all threads over one thread's, at the worst size", threads, 1.05),
         most("Import, beyond NumPy's", start[0] * 1e3, 50, " ms"),

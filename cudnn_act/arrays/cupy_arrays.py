@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,18 @@ class CuPy(Library):
 
     def empty(self, spec: Spec, queue: GpuQueue) -> View:
         with queue.as_current():
-            memory = cupy().cuda.alloc(math.prod(spec.shape) * spec.dtype.size)
-        strides = spec.strides if memory.ptr else None
-        array = cupy().ndarray(spec.shape, spec.dtype.numpy, memory, strides)
-        return make(View, (memory.ptr, spec, array))
+            return self.allocator(spec)(queue)
+
+    def allocator(self, spec: Spec) -> Callable[[Any], View]:
+        module, shape, dtype = cupy(), spec.shape, spec.dtype.numpy
+        size = math.prod(shape) * spec.dtype.size
+        strides = spec.strides if size else None
+
+        def allocate(queue: Any) -> View:
+            memory = module.cuda.alloc(size)
+            return make(View, (memory.ptr, spec, module.ndarray(shape, dtype, memory, strides)))
+
+        return allocate
 
     def upload(self, data: Any, beside: Any) -> Any:
         return upload(data, gpu(beside.data.device_id))

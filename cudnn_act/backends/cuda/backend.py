@@ -48,6 +48,8 @@ class _Launch(Launch):
         self._operands = [(operand.slot, operand.offset) for operand in task.layout.operands]
         self._block = (module.tuning.block,)
         self._by_alignment: Memo[tuple[int, ...], Any] = Memo(64)
+        #: A pool hands out the same addresses in each step of a loop, so whole launches recur.
+        self._recent: Memo[tuple[object, ...], tuple[Any, Any, Any]] = Memo(64)
 
     def _configure(self, alignment: tuple[int, ...]) -> Any:
         program, layout, parts = self._task
@@ -67,7 +69,9 @@ class _Launch(Launch):
         return kernel, grid, (np.frombuffer(pack(*addresses, packed, scalars), by_value),)
 
     def __call__(self, pointers: Sequence[int], scalars: Any, queue: Any) -> None:
-        kernel, grid, arguments = self._arguments(pointers, scalars)
+        if (found := self._recent.get(key := (scalars, *pointers))) is None:
+            found = self._recent.remember(key, self._arguments(pointers, scalars))
+        kernel, grid, arguments = found
         kernel(grid, self._block, arguments, stream=queue)
 
     def bind(self, pointers: Sequence[int], scalars: Any, queue: Any) -> Callable[[Any], object]:
