@@ -26,7 +26,7 @@ _OPERATORS = {
 
 
 def print_statements(program: Program, renamed: Mapping[str, str] | None = None) -> str:
-    """Statements that compute ``out[]`` from ``in[]`` and ``uniform[]``, all arrays of ``real``.
+    """Statements that compute ``out[]`` from ``in[]`` and ``uniforms[]``, all arrays of ``real``.
 
     A condition comes in as 0 or not 0. ``renamed`` gives a prelude's own functions for primitives
     whose built-in ones will not do.
@@ -39,7 +39,7 @@ def print_statements(program: Program, renamed: Mapping[str, str] | None = None)
             names.append(_literal(instruction, program.precision))
             continue
         if op in ("input", "uniform"):
-            source = f"{'in' if op == 'input' else op}[{attr}]"
+            source = f"{'in' if op == 'input' else 'uniforms'}[{attr}]"
             expression = source if kind is Kind.REAL else f"to_bits({source})"
             expression += " != (bits)0" if kind is Kind.TRUTH else ""
         else:

@@ -19,7 +19,7 @@ _SHARE = 4
 class Geometry(NamedTuple):
     entry: Entry
     grid: tuple[int, ...]
-    #: The kernel's ``Arguments`` between ``data`` and ``uniform``.
+    #: The kernel's ``Arguments`` between ``data`` and ``uniforms``.
     packed: bytes
 
 

@@ -16,7 +16,7 @@ template <class Geometry> struct Arguments {
   Geometry geometry;
   Axis axes[RANK];
   i64 strides[OPERANDS][RANK];  // in bytes
-  real uniform[UNIFORMS ? UNIFORMS : 1];
+  real uniforms[UNIFORMS ? UNIFORMS : 1];
 };
 
 template <int K> struct Operand {
@@ -179,7 +179,7 @@ INLINE void process(const A& a, const Cursor (&cursors)[N], Add add) {
       real in[INPUTS ? INPUTS : 1], out[OUTPUTS + SUMS];
 #pragma unroll
       for (int k = 0; k < INPUTS; ++k) in[k] = loaded[n][k][j];
-      formula(in, a.uniform, out);
+      formula(in, a.uniforms, out);
 #pragma unroll
       for (int k = 0; k < OUTPUTS; ++k) results[k][j] = out[k];
 #pragma unroll

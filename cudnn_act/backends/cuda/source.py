@@ -60,7 +60,7 @@ using bits = unsigned {"int" if single else "long long"};
 {_template("prelude.cuh")}
 // This kernel's formula and operands.
 
-{inline} void formula(const real* in, const real* uniform, real* out) {{
+{inline} void formula(const real* in, const real* uniforms, real* out) {{
 {print_statements(program)}
 }}
 

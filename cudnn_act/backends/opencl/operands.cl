@@ -43,7 +43,7 @@ INLINE real load_BOOL(PLACE) { return to_real(read_uchar(data, walk, span)); }
 typedef struct {
   ulong items;            // work-items with something to do; the last group has more
   long offset[OPERANDS];  // from the start of each buffer, in bytes
-  scalar uniform[UNIFORMS + 1];
+  scalar uniforms[UNIFORMS + 1];
 } Arguments;
 
 // What the layout fixes. The index space has two parts: lanes run along one, and each element of
@@ -69,8 +69,8 @@ typedef struct {
 // Declares `out` and runs the formula on `span` of `row`. All loads come before the first store,
 // which allows in place.
 #define PROCESS                                                                            \
-  real in[INPUTS + 1], uniform[UNIFORMS + 1], out[OUTPUTS + SUMS]; /* none may be empty */ \
-  _Pragma("unroll") for (int n = 0; n < UNIFORMS; ++n) uniform[n] = (real)a.uniform[n];    \
+  real in[INPUTS + 1], uniforms[UNIFORMS + 1], out[OUTPUTS + SUMS]; /* none is empty */    \
+  _Pragma("unroll") for (int n = 0; n < UNIFORMS; ++n) uniforms[n] = (real)a.uniforms[n];  \
   EACH_INPUT(LOAD)                                                                         \
-  formula(in, uniform, out);                                                               \
+  formula(in, uniforms, out);                                                              \
   EACH_OUTPUT(STORE)

@@ -50,7 +50,7 @@ def print_module(module: Module) -> str:
 {_template("prelude.cl")}
 // This kernel's formula and operands.
 
-INLINE void formula(const real* in, const real* uniform, real* out) {{
+INLINE void formula(const real* in, const real* uniforms, real* out) {{
 {print_statements(program, _BY_LANE)}
 }}
 
