@@ -12,6 +12,7 @@ import pytest
 import cudnn_act as ca
 from cudnn_act import cache
 from cudnn_act.backends.cpu import backend as cpu
+from cudnn_act.backends.cpu.job import Tiling
 from cudnn_act.backends.cuda import backend as cuda_backend
 from tests.rigs import CudaRig
 
@@ -121,7 +122,8 @@ def test_machine_code_is_freed_with_its_last_user():
     fused = ca.fuse(lambda x: x * 3.5)
     fused(X)
     (recipe,) = fused._recipes.values()
-    code = weakref.ref(cpu.compiled(cpu._signature(recipe.steps[0].prepare.args[0])))
+    task = recipe.steps[0].prepare.args[0]
+    code = weakref.ref(cpu.compiled(cpu._signature(task, Tiling(task.layout))))
     assert cpu.compiled.cache_info().maxsize is not None
     cpu.compiled.cache_clear()
     assert code() is not None

@@ -34,6 +34,9 @@ def calls():
     for dtype in oracle.FLOATS:
         x = oracle.sample(dtype)
         yield ca.fuse(mixture), x, normal(x.shape) > 0
+    for dtype in (oracle.HALVES[1], np.float32):
+        shapes = (9, 70, 49), (70, 1), (49,)
+        yield ca.fuse(lambda x, w, b: x * w + b), *(normal(shape, dtype) for shape in shapes)
     ties = [
         (np.arange(1 << 19, dtype="u4") << 13) + np.uint32(low) for low in (0, 4095, 4096, 4097)
     ]
@@ -61,6 +64,17 @@ def test_another_x86_processor(cpu, monkeypatch):
         assert jit.compile_object(op.explain(*arrays).source, target).startswith(b"\x7fELF")
         if runs_here:
             assert_same_bits(op(*arrays), want)
+
+
+def test_the_lanes_of_avx512_in_the_registers_of_this_processor(monkeypatch):
+    expected = [op(*arrays) for op, *arrays in calls()]
+    monkeypatch.setattr(jit.Target, "vector_bits", 512)
+    monkeypatch.setattr(jit.Target, "is_x86", False)  # whose ties need a vector to be a register
+    target = jit.host()._replace(cpu="generic")  # a key of its own in the caches
+    monkeypatch.setattr(jit, "host", lambda: target)
+    for (op, *arrays), want in zip(calls(), expected, strict=True):
+        assert "<16 x float>" in op.explain(*arrays).source or want.dtype == np.float64
+        assert_same_bits(op(*arrays), want)
 
 
 def test_aarch64_compiles(monkeypatch):
