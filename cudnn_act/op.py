@@ -50,7 +50,11 @@ class Op:
         backend: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        return self._forward(self._definition.arguments(args, kwargs), out, stream, backend)
+        # `arguments` and `_forward` in line: two more frames would be a third of a replay's time.
+        tail = None if kwargs else self._definition.tails.get(len(args))
+        values = self._definition.arguments(args, kwargs) if tail is None else args + tail
+        result = self._shortcuts.repeat((backend, *values, out), stream, None)
+        return self._forward_in_full(values, out, stream, backend) if result is None else result
 
     @untraced
     def backward(
@@ -134,16 +138,25 @@ class Op:
         backend: str | None = None,
         native: object = None,
     ) -> Any:
-        call = (backend, *values, out)
-        if (result := self._shortcuts.repeat(call, stream, native)) is not None:
+        if (result := self._shortcuts.repeat((backend, *values, out), stream, native)) is not None:
             return result
+        return self._forward_in_full(values, out, stream, backend, native)
+
+    def _forward_in_full(
+        self,
+        values: Sequence[Any],
+        out: Any,
+        stream: object,
+        backend: str | None,
+        native: object = None,
+    ) -> Any:
         try:
             recipe, views, numbers = self._look_up(values, out, backend, False)
         except Detour as detour:
             route = detour.route
         else:
             (result,) = recipe.run(views, numbers, stream, native)
-            self._shortcuts.learn(call, recipe, views, numbers)
+            self._shortcuts.learn((backend, *values, out), recipe, views, numbers)
             return out if out is not None else result if views else result[()]
         return route.forward(self, values, {"out": out, "stream": stream, "backend": backend})
 

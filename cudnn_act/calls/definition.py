@@ -62,6 +62,8 @@ class Definition:
         self.required = max(
             (n + 1 for n, default in enumerate(self._defaults) if default is _REQUIRED), default=0
         )
+        #: What completes a call that passes this many arguments by position, and none by name.
+        self.tails = {n: self._defaults[n:] for n in range(self.required, self._positional + 1)}
         self._keywords = {
             p.name: n for n, p in enumerate(parameters) if p.kind != p.POSITIONAL_ONLY
         }
@@ -72,9 +74,9 @@ class Definition:
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         """One value per parameter. ``Signature.bind`` is slow, so it only words the errors."""
         given = len(args)
+        if not kwargs and given in self.tails:
+            return args + self.tails[given]
         if given <= self._positional:
-            if not kwargs and given >= self.required:
-                return args + self._defaults[given:]
             values = [*args, *self._defaults[given:]]
             for name, value in kwargs.items():
                 if (position := self._keywords.get(name, -1)) < given:
