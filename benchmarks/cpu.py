@@ -20,7 +20,7 @@ from tests.oracle import ACTIVATIONS
 CORES = ca.get_num_threads()
 IN_CACHE, LARGE = 1 << 18, 1 << 25
 #: In the cache, many short rounds: the host's speed changes within tens of milliseconds.
-BRIEF = {"rounds": 51, "seconds": 0.002}
+BRIEF = {"rounds": 101, "seconds": 0.001}
 PEERS = {
     "torch": peers.torch_eager,
     "onnxruntime": peers.onnxruntime,
@@ -146,7 +146,7 @@ def channels():
                     ("prelu", (w,), functools.partial(_torch_prelu, tx, tw, tout)),
                 ):
                     run = functools.partial(getattr(ca, name), x, *arrays, out=out)
-                    seconds = checked_race({"ours": run, "torch": theirs, "copy": copy}, rounds=3)
+                    seconds = checked_race({"ours": run, "torch": theirs, "copy": copy}, rounds=7)
                     layout = "NHWC" if channels_last else "NCHW"
                     row = {"op": name, "plane": plane, "layout": layout, "dtype": dtype.name}
                     yield {**row, "seconds": seconds}
@@ -167,9 +167,9 @@ def fused():
             h = as_tensor(random(((1 << 24) // width, 2 * width), dtype))
             cases[f"swiglu {width}"] = ca.swiglu, workloads.torch_swiglu, h.split(width, dim=1)
         for name, (op, eager, arrays) in cases.items():
-            functions = {"ours": op, "torch": eager}
-            if dtype == np.float32:
-                functions["torch.compile"] = torch.compile(eager, dynamic=False)
+            torch.compiler.reset()  # or it would give up after a few shapes
+            compiled = torch.compile(eager, dynamic=False)
+            functions = {"ours": op, "torch": eager, "torch.compile": compiled}
             contenders = {who: functools.partial(f, *arrays) for who, f in functions.items()}
             yield {"op": name, "dtype": dtype.name, "seconds": checked_race(contenders, rounds=5)}
 

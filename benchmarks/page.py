@@ -72,9 +72,7 @@ def targets(record):
         mean("Gradients against torch", record["gradients"], 2),
         least("float64 against torch", pick(record["other_dtypes"], dtype="float64"), 1),
         least("Fused block against torch eager", block, 2.5, "torch"),
-        least(
-            "Fused block against torch.compile", pick(block, dtype="float32"), 1, "torch.compile"
-        ),
+        least("Fused block against torch.compile", block, 1, "torch.compile"),
         ["ONNX tanh GELU and add against onnxruntime: least", "2", f"{graph:.2f}", graph >= 2],
         most("Time of a call on 64 elements, over torch's", cost["ours"] / cost["torch"], 4),
         most("The same, on a tensor", cost["ours, on a tensor"] / cost["torch"], 4),
@@ -134,10 +132,7 @@ def fused(record):
             row["op"],
             row["dtype"],
             f"{row['seconds']['ours'] * 1e3:.1f}",
-            *(
-                times(ratio(row, p)) if p in row["seconds"] else ""
-                for p in ("torch", "torch.compile")
-            ),
+            *(times(ratio(row, peer)) for peer in ("torch", "torch.compile")),
         ]
         for row in record["fused"]
     ]

@@ -7,15 +7,19 @@ import numpy as np
 
 
 def race(contenders, rounds=7, seconds=0.01):
-    """Median seconds per call, by name. Rounds are interleaved, so that drift hits all alike."""
+    """Median seconds per call, by name. Rounds are shuffled, so that drift hits all alike."""
     contenders = {name: run for name, run in contenders.items() if run is not None}
     repeats = {}
     for name, run in contenders.items():
         run()
         repeats[name] = max(1, int(seconds / _per_call(run, 1)))
     times = {name: [] for name in contenders}
+    order, rng = list(contenders.items()), np.random.default_rng(0)
     for _ in range(rounds):
-        for name, run in contenders.items():
+        rng.shuffle(order)
+        for name, run in order:
+            if repeats[name] > 1:
+                run()  # or it would pay for what the contender before it did to the caches
             times[name].append(_per_call(run, repeats[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 
