@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cudnn_act as ca
-from cudnn_act.formula import elementary
+from cudnn_act.formula import arithmetic
 from tests import oracle
 from tests.support import assert_same_bits, op_named
 
@@ -30,11 +30,11 @@ def test_every_activation_on_every_float32(cuda, request, shard):
 @pytest.mark.parametrize("exponent", [-126, 0, 125])
 def test_the_short_reciprocal_is_correctly_rounded_for_every_mantissa(cuda, exponent):
     d = (np.arange(1 << 23, dtype=np.uint32) + np.uint32(exponent + 127 << 23)).view(np.float32)
-    assert_same_bits(cuda.run(ca.fuse(elementary.reciprocal), d), 1 / d)
+    assert_same_bits(cuda.run(ca.fuse(arithmetic.reciprocal), d), 1 / d)
 
 
 @pytest.mark.parametrize("scales", [(-90, 0), (-60, -48), (6, 125)], ids=str)
 def test_the_short_quotient_is_correctly_rounded(cuda, scales):
     d = (np.arange(1 << 23, dtype=np.uint32) + np.uint32(127 << 23)).view(np.float32)
     n, d = np.ldexp(np.random.default_rng(0).permutation(d), scales[0]), np.ldexp(d, scales[1])
-    assert_same_bits(cuda.run(ca.fuse(elementary.quotient), n, d), n / d)
+    assert_same_bits(cuda.run(ca.fuse(arithmetic.quotient), n, d), n / d)

@@ -7,56 +7,24 @@ a derivative: the ops that use them state their own.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudnn_act.formula import coefficients
-from cudnn_act.formula.graph import Real, Value, apply, current, fma, precision, real, where
-from cudnn_act.formula.primitives import Kind
+from cudnn_act.formula.arithmetic import (
+    at_least,
+    at_most,
+    biased_exponent,
+    binade,
+    divide,
+    integer,
+    polynomial,
+    power_of_two,
+    quotient,
+    split,
+)
+from cudnn_act.formula.graph import Real, Value, apply, fma, precision, real, where
 
 SQRT_2PI = math.sqrt(2 * math.pi)
-
-
-def at_least(x: Real, bound: Real) -> Value:
-    """``max(x, bound)`` in one instruction. NaN passes through; ``bound`` must not be 0 or NaN."""
-    return apply("at_least", real(x), real(bound))
-
-
-def at_most(x: Real, bound: Real) -> Value:
-    """The counterpart of ``at_least``."""
-    return apply("at_most", real(x), real(bound))
-
-
-def reciprocal(d: Value) -> Value:
-    """``1 / d`` for ``2**-126 <= |d| < 2**126``, which spares a GPU the division's slow path."""
-    return apply("reciprocal", d)
-
-
-def quotient(n: Value, d: Value) -> Value:
-    """``n / d`` likewise, for ``|n| <= 2**64``.
-
-    Where ``n`` or the quotient is below ``2**-100`` a correction may underflow. That is exact only
-    if ``d`` is a power of two, or if ``|n| >= 1`` and the quotient is still a normal number.
-    """
-    return n * reciprocal(d) if precision().short else apply("quotient", n, d)
-
-
-def _integer(op: str, a: Value, b: Value | int) -> Value:
-    return apply(op, a, current().node("const", Kind.BITS, attr=b) if isinstance(b, int) else b)
-
-
-def copy_sign(magnitude: Value, source: Value) -> Value:
-    """``magnitude``, whose sign bit must be clear, with the sign of ``source``."""
-    sign = _integer("iand", apply("to_bits", source), precision().sign_bit)
-    return apply("from_bits", _integer("ior", apply("to_bits", magnitude), sign))
-
-
-def polynomial(x: Value, terms: Sequence[float]) -> Value:
-    """``terms[0] + terms[1] * x + ...`` by Horner's rule."""
-    total = real(terms[-1])
-    for term in reversed(terms[:-1]):
-        total = fma(total, x, term)
-    return total
 
 
 def fitted(table: dict[str, tuple[float, ...]]) -> tuple[float, ...]:
@@ -64,30 +32,9 @@ def fitted(table: dict[str, tuple[float, ...]]) -> tuple[float, ...]:
     return table["short" if precision().short else precision().name]
 
 
-def split(value: float, remainder: float, *, bits: int) -> tuple[float, float]:
-    """``value + remainder`` as a multiple of ``2**-bits`` and a small rest."""
-    high = round(value * 2**bits) / 2**bits
-    return high, (value - high) + remainder
-
-
 def _ln2() -> tuple[float, float]:
     """ln 2 in two parts, the first so short that its product with any exponent is exact."""
     return split(math.log(2), coefficients.LN2_REMAINDER, bits=int(precision().pick(15, 41)))
-
-
-def binade(x: Real) -> Value:
-    """The largest power of two up to ``|x|``, or the smallest normal number if that is larger."""
-    form = precision()
-    bits = apply("to_bits", at_least(abs(real(x)), form.smallest_normal))
-    return apply("from_bits", _integer("iand", bits, form.to_bits(math.inf)))
-
-
-def _biased_exponent(bits: Value) -> Value:
-    """That of a positive number, as a float."""
-    form = precision()
-    shifter = 2.0**form.mantissa
-    moved = _integer("ior", _integer("shr", bits, form.mantissa), form.to_bits(shifter))
-    return apply("from_bits", moved) - shifter
 
 
 def _shifter() -> float:
@@ -127,10 +74,6 @@ def _reduce(
     return r, apply("to_bits", shifted)
 
 
-def _power_of_two(biased: Value) -> Value:
-    return apply("from_bits", _integer("shl", biased, precision().mantissa))
-
-
 def _exp_reduced(r: Value, rate: float, scale: float = 1.0) -> Value:
     terms = (1.0, 1.0, *fitted(coefficients.EXPM1))
     return polynomial(r, [scale * term * rate**n for n, term in enumerate(terms)])
@@ -165,7 +108,7 @@ def decay(
     """``exp(rate * (y * times + plus))`` for an exponent from ``-vanishing_point()`` to 0."""
     lift = int(precision().pick(64, 512))
     r, k = _reduce(y, rate, precision().bias + lift, times=times, plus=plus)
-    return Decay(_exp_reduced(r, rate, 2.0**-lift), _power_of_two(k))
+    return Decay(_exp_reduced(r, rate, 2.0**-lift), power_of_two(k))
 
 
 def unit_for(divisor: Real) -> Value:
@@ -180,22 +123,22 @@ def exp_in_units(y: Value, rate: float, unit: Value) -> Value:
     ``unit`` is a power of two that is the same for the whole call. A result that would be
     subnormal may be 0.
     """
-    offset = 2 * precision().bias - _biased_exponent(apply("to_bits", unit))
+    offset = 2 * precision().bias - biased_exponent(apply("to_bits", unit))
     end = offset * (-rate * math.log(2))  # where the power's exponent field is 0
     r, k = _reduce(at_least(y, end) if rate > 0 else at_most(y, end), rate, offset)
-    return _exp_reduced(r, rate) * _power_of_two(k)
+    return _exp_reduced(r, rate) * power_of_two(k)
 
 
 def exp(x: Value) -> Value:
     """``exp(x)`` for any ``x``, from two normal factors of about equal size."""
     reach = precision().pick(176.0, 1418.0)
     r, k = _reduce(at_most(at_least(x, -reach), reach), 1.0, 2 * precision().bias)
-    half = _integer("shr", k, 1)
-    return _exp_reduced(r, 1.0) * _power_of_two(half) * _power_of_two(_integer("isub", k, half))
+    half = integer("shr", k, 1)
+    return _exp_reduced(r, 1.0) * power_of_two(half) * power_of_two(integer("isub", k, half))
 
 
 def _expm1(r: Value, k: Value, unit: Real) -> Value:
-    power = _power_of_two(k)
+    power = power_of_two(k)
     return fma(power, fma(r * r, polynomial(r, fitted(coefficients.EXPM1)), r), power - unit)
 
 
@@ -213,7 +156,7 @@ def expm1_times(x: Value, unit: Value) -> Value:
     ``unit * exp(x)`` must not underflow. Past half the largest number the result is too small, but
     still rises to infinity.
     """
-    offset = _biased_exponent(apply("to_bits", unit))
+    offset = biased_exponent(apply("to_bits", unit))
     return _expm1(*_reduce(x, 1.0, offset, near=True, most=2 * precision().bias), unit)
 
 
@@ -236,12 +179,7 @@ def raised_decay(
     """
     offset = precision().bias + math.log2(headroom())
     r, k = _reduce(y, -1.0, offset, times=times, plus=plus)
-    return fma(_exp_reduced(r, -1.0), _power_of_two(k), term * headroom())
-
-
-def divide(n: Real, d: Value) -> Value:
-    """``n / d`` for any ``n``, and a ``d`` that ``reciprocal`` takes."""
-    return n * reciprocal(d) if precision().short else n / d
+    return fma(_exp_reduced(r, -1.0), power_of_two(k), term * headroom())
 
 
 def logistic(x: Value) -> Value:
@@ -259,8 +197,8 @@ def logistic_times(t: Value, factor: Value) -> Value:
     bias = precision().bias
     r, k = _reduce(at_most(t, saturation_point()), -1.0, bias)
     kept = apply("to_bits", at_most(apply("from_bits", k), _shifter() + 2 * bias - 3))
-    rest = _power_of_two(_integer("iadd", _integer("isub", kept, k), bias))
-    below = fma(_exp_reduced(r, -1.0), _power_of_two(kept), 1.0)
+    rest = power_of_two(integer("iadd", integer("isub", kept, k), bias))
+    below = fma(_exp_reduced(r, -1.0), power_of_two(kept), 1.0)
     return where(t < (4 - 2 * bias) * math.log(2), 0.0, divide(factor * rest, below))
 
 
@@ -272,7 +210,7 @@ def hyperbolic_tangent(x: Value) -> Value:
     cap = saturation_point() / 2
     r, k = _reduce(at_most(at_least(x, -cap), cap), 2.0, precision().bias, near=True)
     t = fma(r * r * r, polynomial(r * r, fitted(coefficients.TANH)), r)
-    less, more = _power_of_two(k) - 1, _power_of_two(k) + 1
+    less, more = power_of_two(k) - 1, power_of_two(k) + 1
     return quotient(fma(t, more, less), fma(t, less, more))
 
 
@@ -289,10 +227,10 @@ def log(x: Value, correction: Value | None = None) -> Value:
     bits = apply("to_bits", where(tiny, x * 2.0**form.mantissa, x))
     # x = 2**k * (1 + f) with 1 + f in [sqrt(1/2), sqrt(2)).
     root = form.to_bits(math.sqrt(0.5))
-    moved = _integer("iadd", bits, form.to_bits(1.0) - root)
-    fraction = _integer("iand", moved, (1 << form.mantissa) - 1)
-    f = apply("from_bits", _integer("iadd", fraction, root)) - 1
-    k = _biased_exponent(moved) - where(tiny, form.mantissa + form.bias, form.bias)
+    moved = integer("iadd", bits, form.to_bits(1.0) - root)
+    fraction = integer("iand", moved, (1 << form.mantissa) - 1)
+    f = apply("from_bits", integer("iadd", fraction, root)) - 1
+    k = biased_exponent(moved) - where(tiny, form.mantissa + form.bias, form.bias)
     # log(1 + f) = 2 atanh(s) = f - s * (f - s*s * P(s*s)), because 2 s = f - s f.
     s = quotient(f, f + 2)
     high, low = _ln2()

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from cudnn_act.backends.base import Native
+from cudnn_act.formula.arithmetic import at_least, at_most, binade, copy_sign, quotient, reciprocal
 from cudnn_act.formula.elementary import (
-    at_least,
-    at_most,
-    binade,
-    copy_sign,
     decay,
     exp,
     exp_in_units,
@@ -16,8 +13,6 @@ from cudnn_act.formula.elementary import (
     hyperbolic_tangent,
     log1p_in_units,
     logistic,
-    quotient,
-    reciprocal,
     saturation_point,
     unit_for,
     vanishing_point,

@@ -6,8 +6,9 @@ import builtins
 import math
 from collections.abc import Callable
 
-from cudnn_act.formula import coefficients, elementary, gradient
-from cudnn_act.formula.elementary import at_least, at_most, fitted, polynomial, saturation_point
+from cudnn_act.formula import arithmetic, coefficients, elementary, gradient
+from cudnn_act.formula.arithmetic import at_least, at_most, polynomial
+from cudnn_act.formula.elementary import fitted, saturation_point
 from cudnn_act.formula.graph import Real, Value, apply, fma, where
 from cudnn_act.op import Op
 from cudnn_act.ops.define import builtin, derivative_of
@@ -48,7 +49,7 @@ def _erf(x: Value) -> Value:
     a = at_most(builtins.abs(x), 7.0)
     near_zero = fma(a, polynomial(a * a, fitted(coefficients.ERF)), a)
     tail = elementary.decay(a, times=a).times(elementary.mills(a * math.sqrt(2), 2.0))
-    return elementary.copy_sign(where(a < 1, near_zero, 1 - tail), x)
+    return arithmetic.copy_sign(where(a < 1, near_zero, 1 - tail), x)
 
 
 def _erf_slope(x: Value) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from cudnn_act.backends.base import Native
-from cudnn_act.formula.elementary import at_least, at_most
+from cudnn_act.formula.arithmetic import at_least, at_most
 from cudnn_act.formula.graph import Real, Value, fma, precision, real, where
 from cudnn_act.formula.parameters import Bound, Finite, NonNegative
 from cudnn_act.ops.define import activation, derivative_of, nan_or

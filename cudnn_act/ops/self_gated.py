@@ -9,22 +9,17 @@ from __future__ import annotations
 from typing import Literal
 
 from cudnn_act.formula import coefficients
+from cudnn_act.formula.arithmetic import at_least, at_most, divide, quotient, reciprocal, split
 from cudnn_act.formula.elementary import (
     SQRT_2PI,
     Decay,
-    at_least,
-    at_most,
     decay,
-    divide,
     headroom,
     logistic_times,
     mills,
     normal_vanishing_point,
-    quotient,
     raised_decay,
-    reciprocal,
     saturation_point,
-    split,
     vanishing_point,
 )
 from cudnn_act.formula.graph import Value, fma, precision, real, where

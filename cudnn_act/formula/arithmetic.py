@@ -1,0 +1,81 @@
+"""What the elementary functions are built from: clamps, divisions and work on a float's bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from cudnn_act.formula.graph import Real, Value, apply, current, fma, precision, real
+from cudnn_act.formula.primitives import Kind
+
+
+def at_least(x: Real, bound: Real) -> Value:
+    """``max(x, bound)`` in one instruction. NaN passes through; ``bound`` must not be 0 or NaN."""
+    return apply("at_least", real(x), real(bound))
+
+
+def at_most(x: Real, bound: Real) -> Value:
+    """The counterpart of ``at_least``."""
+    return apply("at_most", real(x), real(bound))
+
+
+def reciprocal(d: Value) -> Value:
+    """``1 / d`` for ``2**-126 <= |d| < 2**126``, which spares a GPU the division's slow path."""
+    return apply("reciprocal", d)
+
+
+def quotient(n: Value, d: Value) -> Value:
+    """``n / d`` likewise, for ``|n| <= 2**64``.
+
+    Where ``n`` or the quotient is below ``2**-100`` a correction may underflow. That is exact only
+    if ``d`` is a power of two, or if ``|n| >= 1`` and the quotient is still a normal number.
+    """
+    return n * reciprocal(d) if precision().short else apply("quotient", n, d)
+
+
+def divide(n: Real, d: Value) -> Value:
+    """``n / d`` for any ``n``, and a ``d`` that ``reciprocal`` takes."""
+    return n * reciprocal(d) if precision().short else n / d
+
+
+def integer(op: str, a: Value, b: Value | int) -> Value:
+    return apply(op, a, current().node("const", Kind.BITS, attr=b) if isinstance(b, int) else b)
+
+
+def copy_sign(magnitude: Value, source: Value) -> Value:
+    """``magnitude``, whose sign bit must be clear, with the sign of ``source``."""
+    sign = integer("iand", apply("to_bits", source), precision().sign_bit)
+    return apply("from_bits", integer("ior", apply("to_bits", magnitude), sign))
+
+
+def binade(x: Real) -> Value:
+    """The largest power of two up to ``|x|``, or the smallest normal number if that is larger."""
+    form = precision()
+    bits = apply("to_bits", at_least(abs(real(x)), form.smallest_normal))
+    return apply("from_bits", integer("iand", bits, form.to_bits(math.inf)))
+
+
+def biased_exponent(bits: Value) -> Value:
+    """That of a positive number, as a float."""
+    form = precision()
+    shifter = 2.0**form.mantissa
+    moved = integer("ior", integer("shr", bits, form.mantissa), form.to_bits(shifter))
+    return apply("from_bits", moved) - shifter
+
+
+def power_of_two(biased: Value) -> Value:
+    return apply("from_bits", integer("shl", biased, precision().mantissa))
+
+
+def polynomial(x: Value, terms: Sequence[float]) -> Value:
+    """``terms[0] + terms[1] * x + ...`` by Horner's rule."""
+    total = real(terms[-1])
+    for term in reversed(terms[:-1]):
+        total = fma(total, x, term)
+    return total
+
+
+def split(value: float, remainder: float, *, bits: int) -> tuple[float, float]:
+    """``value + remainder`` as a multiple of ``2**-bits`` and a small rest."""
+    high = round(value * 2**bits) / 2**bits
+    return high, (value - high) + remainder
