@@ -34,7 +34,8 @@ class Replay(NamedTuple):
     """A call on NumPy arrays in compiled form; see ``cpu/replay.py``."""
 
     fingerprint: Callable[..., bytes]
-    run: Callable[..., Any]
+    #: Makes the function that runs the call. Put off, because many calls are never repeated.
+    build: Callable[[], Callable[..., Any]]
 
 
 class Launch:

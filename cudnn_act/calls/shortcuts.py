@@ -91,13 +91,16 @@ class Shortcuts:
         if (shortcut := self._known.get(key)) is None:
             return None
         if shortcut.replay and stream is None and not found:
-            self._fingerprint, run = shortcut.replay
+            self._fingerprint, build = shortcut.replay
             plain = [value for value in call if type(value) in _PLAIN]
-            self._replays.remember(self._fingerprint(*call), (run, plain))
+            self._replays.remember(self._fingerprint(*call), (build(), plain))
         return shortcut.run(pointers, call[-1], stream, native)
 
     def learn(self, call: FlatCall, recipe: Recipe, views: list[View], numbers: Any) -> None:
         """Note a call that has just run."""
+        key, pointers = _glance_at(call)
+        if key in self._known:  # its shortcut declined, as for another stream
+            return
         library, *others = {spec.library for spec in recipe.slots.specs}
         scratch = len(recipe.slots.specs) - len(views) - (call[-1] is None)
         if (
@@ -107,10 +110,11 @@ class Shortcuts:
             or not (views and (glance := library.glance))
         ):
             return
-        _GLANCES.update(dict.fromkeys(glance.types, glance))
-        key, pointers = _glance_at(call)
+        if glance.types[0] not in _GLANCES:
+            _GLANCES.update(dict.fromkeys(glance.types, glance))
+            key, pointers = _glance_at(call)
         # An array that had to be converted was read at another address than its own.
-        if key and key not in self._known and pointers == [view.pointer for view in views]:
+        if key and pointers == [view.pointer for view in views]:
             (scalars,) = recipe.check(pointers, numbers)
             self._known.remember(key, _Shortcut(recipe, scalars))
 

@@ -11,7 +11,6 @@ compiled too, as two built-in functions. Both take the call's arguments, ``out``
 from __future__ import annotations
 
 import ctypes
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -183,6 +182,9 @@ def make_replay(
     if (compiled := _compiled()) is None:
         return None
     fingerprint, bind = compiled
-    table = [word for hazard in hazards for word in hazard]
-    script = bytes(_Script(run, len(hazards), len(head))) + struct.pack(f"{len(table)}q", *table)
-    return Replay(fingerprint, bind((script + head, allocate, owner)))
+
+    def build() -> Callable[..., Any]:
+        parts = _Script(run, len(hazards), len(head)), *(_Hazard(*each) for each in hazards)
+        return bind((b"".join(map(bytes, parts)) + head, allocate, owner))
+
+    return Replay(fingerprint, build)
