@@ -50,10 +50,11 @@ class Target(NamedTuple):
 
     @property
     def attributes(self) -> str:
+        """The line that defines ``#0``, which every function has."""
         # Without the widths LLVM splits 512-bit vectors in two on most processors that have them.
         # Without the alignment, spills cross cache lines in one process and not in the next.
         widths = (f'"{key}-vector-width"="{self.vector_bits}"' for key in ("min-legal", "prefer"))
-        return f'nounwind alignstack=64 "stackrealign" {" ".join(widths)}'
+        return f'attributes #0 = {{ nounwind alignstack=64 "stackrealign" {" ".join(widths)} }}'
 
 
 @functools.cache

@@ -135,7 +135,7 @@ class _Printer(Emitter):
         add(f"latch:\n  %next = add nuw i64 %i, {self._signature.step}")
         add("  %more = icmp ult i64 %next, %count\n  br i1 %more, label %loop, label %exit")
         add("exit:\n  ret void\n}\n")
-        tail = [f"attributes #0 = {{ {target.attributes} }}", "!0 = !{i32 1}\n"]
+        tail = [target.attributes, "!0 = !{i32 1}\n"]
         return "\n".join([*self._lines, *self._globals.values(), *tail])
 
     def _abreast(self, vectors: list[Vector]) -> list[Vector]:

@@ -151,7 +151,7 @@ class _Method(ctypes.Structure):
 def _built_in(function: Function) -> Callable[[object], Callable[..., Any]]:
     """Compile ``function``. The result makes a built-in function of it, given its ``self``."""
     target = jit.host()
-    source = f"{function}{_DECLARATIONS}\nattributes #0 = {{ {target.attributes} }}"
+    source = f"{function}{_DECLARATIONS}\n{target.attributes}"
     code = jit.Code(jit.compile_object(source, target, optimise=True), function.name)
     method = _Method(function.name.encode(), code.address, _METH_FASTCALL)
     # A built-in function reads its definition even while it is freed, which may be during exit.

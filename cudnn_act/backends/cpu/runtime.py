@@ -37,8 +37,7 @@ _IEEE_MXCSR = 0x1F80
 def print_runtime(target: Target) -> str:
     functions = [_run(), _work(target), _locate(), _tile(), _span(), _move(), _fold(), _finish()]
     platform = _X86 if target.is_x86 else _ARM if target.is_arm else ""
-    attributes = f"attributes #0 = {{ {target.attributes} }}"
-    return "\n".join([*map(str, functions), _DECLARATIONS, platform, attributes])
+    return "\n".join([*map(str, functions), _DECLARATIONS, platform, target.attributes])
 
 
 def _run() -> Function:
@@ -112,6 +111,7 @@ def _work(target: Target) -> Function:
     (shared,) = f.parameters
     job = Record(Job, shared[0][0])
     frame = Record(_Frame, f.stack(ctypes.sizeof(_Frame)))
+    # Two words per operand, because `pointers` goes on with each one's table of windows.
     tables = [f.stack(job.operands * 16) for _ in range(4)]
     fields = [job.address, shared[0], f.stack(job.scratch), f.stack(job.operands * SLACK), *tables]
     for index, field in enumerate(fields):
