@@ -6,7 +6,7 @@ DEMO_EXTRA := $(shell $(PYTHON) -c "import ctypes; ctypes.CDLL('libcuda.so.1'); 
 # The install compiles no bytecode, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint packaging platforms stress accuracy bench generated gpu-report gpu-publish clean
+.PHONY: demo test lint packaging platforms versions stress accuracy bench generated gpu-report gpu-publish clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -16,9 +16,8 @@ demo: .venv-demo/ready
 	.venv-demo/bin/pip install --quiet --editable ".$(DEMO_EXTRA)"
 	touch $@
 
-.venv/ready: pyproject.toml tools/install.py
-	$(PYTHON) -m venv .venv
-	.venv/bin/python -m tools.install
+.venv/ready .venv-oldest/ready .venv-newest/ready: pyproject.toml tools/install.py
+	$(PYTHON) -m tools.install $(@D)
 	touch $@
 
 # With a GPU, the first run uses it and the second covers the simulated device.
@@ -37,6 +36,12 @@ packaging: .venv/ready
 
 platforms: .venv/ready
 	.venv/bin/pytest -q -rfEsP -n 2 --dist loadgroup -m "platforms and not slow" tests/platforms
+
+# The torch, JAX and release tests on the oldest supported versions, and on the newest.
+versions: versions-oldest versions-newest
+
+versions-%: .venv-%/ready
+	.venv-$*/bin/pytest -q -rfE -n auto --maxprocesses 8 --dist worksteal tests/interop tests/release
 
 stress: .venv/ready
 	.venv/bin/pytest -q -m slow --real-nvrtc
@@ -63,4 +68,4 @@ gpu-publish: .venv/ready
 	.venv/bin/python -m tools.gpu_report.publish $(REPORT)
 
 clean:
-	rm -rf .venv .venv-demo build dist
+	rm -rf .venv .venv-demo .venv-oldest .venv-newest build dist

@@ -4,17 +4,16 @@ These install from the package index, so they run with `make packaging`, and in 
 """
 
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import cudnn_act as ca
 from tests.support import ROOT
+from tools.install import newest_python
 
 pytestmark = pytest.mark.packaging
 
@@ -56,17 +55,6 @@ def wheel(tmp_path_factory):
     run(sys.executable, "-m", "build", "--outdir", folder, cwd=ROOT)
     assert list(folder.glob("*.tar.gz"))
     return next(folder.glob("*.whl"))
-
-
-def newest_python():
-    names = [f"python3.{minor}" for minor in range(20, 10, -1)]
-    folders = sorted(Path(sys.base_prefix).parent.glob("3.*/bin"))  # pyenv's other versions
-    found = (shutil.which(name, path=path) for name in names for path in (*folders, None))
-    return next(
-        path
-        for path in (*filter(None, found), sys.executable)
-        if not subprocess.run([path, "-V"], capture_output=True, check=False).returncode
-    )
 
 
 def test_the_wheel_holds_the_package_whole_and_nothing_else(wheel):
