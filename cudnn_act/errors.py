@@ -26,3 +26,7 @@ class CudnnError(Error):
     def __str__(self) -> str:
         summary = f"{self.function} failed with {self.name} ({self.status})"
         return f"{summary}: {self.detail}" if self.detail else summary
+
+
+class TooLargeError(ValueError):
+    """A formula has more arrays or operations than one kernel takes. Users see a ``ValueError``."""
