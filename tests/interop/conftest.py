@@ -6,6 +6,8 @@ import pytest
 
 # JAX would otherwise take most of a GPU's memory, and leave little for CuPy and torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests of sharding need four CPU devices. XLA reads this when the first array is made.
+os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +18,14 @@ def torch(need):
 @pytest.fixture(scope="session")
 def twins(torch, need):
     return need("cudnn_act.torch")
+
+
+@pytest.fixture
+def torchscript(torch):
+    """`torch.jit`, if it still has TorchScript."""
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip(f"torch {torch.__version__} has no TorchScript")
+    return torch.jit
 
 
 @pytest.fixture(scope="session")
