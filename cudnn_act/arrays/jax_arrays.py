@@ -28,21 +28,28 @@ class Jax(Foreign):
     """Hands each array to the adapter of its device, of which JAX may have several on the host."""
 
     def view(self, array: Any, write: bool) -> View:
-        if isinstance(array, jax.core.Tracer):
+        if _has_no_address(array):
             raise Detour("jax")
         if write:
             raise ValueError("JAX arrays are read-only; omit out to get a new one")
-        adapter = _adapter(_device_of(array))
+        adapter = _adapter(_device_of(array), array.committed)
         dtypes.named(array.dtype.name)  # JAX cannot export all of its dtypes
         return adapter.view(array, False)
 
     def locate(self, array: object) -> object:
-        return _device_of(array), jax.dtypes.canonicalize_dtype(np.float64)
+        device = None if _has_no_address(array) else _device_of(array)
+        return device, jax.dtypes.canonicalize_dtype(np.float64)
 
     def upload(self, data: HostArray, beside: object) -> object:
+        if _has_no_address(beside):
+            return data  # the route converts it, for the mesh that each call is on
         # Outside its 64-bit mode JAX narrows float64 weights, as the kernel would.
         with jax.ensure_compile_time_eval():  # or, while jit traces, this would give a tracer
             return jax.device_put(data, _device_of(beside)).block_until_ready()
+
+    def download(self, array: Any) -> HostArray:
+        dtypes.named(array.dtype.name)
+        return np.asarray(array)
 
 
 class _OnDevice(Foreign):
@@ -52,8 +59,9 @@ class _OnDevice(Foreign):
     mutable = False
     _unordered = None  # JAX hands any integer to XLA as a stream handle
 
-    def __init__(self, device: object) -> None:
-        self._device = device
+    def __init__(self, device: object, committed: bool) -> None:
+        """JAX may move an array that is not ``committed`` to where other arrays are."""
+        self._device, self._committed = device, committed
         self.hand_over = self._import
 
     def empty(self, spec: Spec, queue: Any) -> tuple[int, object]:
@@ -79,9 +87,16 @@ class _OnDevice(Foreign):
 
     def _import(self, array: Any, queue: Any) -> object:
         if isinstance(array, np.ndarray):
-            return jax.device_put(array, self._device, may_alias=True)
+            if self._committed:
+                return jax.device_put(array, self._device, may_alias=True)
+            with jax.default_device(self._device):
+                return jax.device_put(array, may_alias=True)
         with queue.as_current():  # CuPy makes JAX's stream wait for its current one
-            return jax.dlpack.from_dlpack(array)
+            if not array.dtype.name.startswith("float8"):
+                return jax.dlpack.from_dlpack(array)
+            # CuPy's DLPack refuses one float8 type and mislabels the other, so they go as bytes.
+            raw = jax.dlpack.from_dlpack(array.view(np.uint8))
+        return jax.lax.bitcast_convert_type(raw, array.dtype)
 
 
 _adapter = functools.cache(_OnDevice)
@@ -109,15 +124,20 @@ def borrowed(context: Any, buffers: Sequence[Any]) -> Iterator[list[object]]:
         yield [_over(e.pointer, e.shape, e.dtype, e.strides, e.owner, device) for e in exported]
 
 
+def is_sharded(array: Any) -> bool:
+    """Whether it is on several devices, or has a sharding in its type that a result must keep."""
+    sharding = array.sharding
+    if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes:
+        return True
+    return bool(sharding.num_devices > 1)
+
+
+def _has_no_address(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer) or is_sharded(array)
+
+
 def _device_of(array: Any) -> object:
-    if isinstance(array, jax.core.Tracer):
-        return None
-    device, *others = array.devices()
-    if others:
-        raise ValueError(
-            f"this JAX array is spread over {len(others) + 1} devices, but must be on one; "
-            "apply the op to the data of each of its addressable_shards"
-        )
+    (device,) = array.devices()
     return device
 
 

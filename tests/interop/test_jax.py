@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import cudnn_act as ca
+from cudnn_act.arrays import dlpack
 from tests.interop.test_producers import DLPack
 from tests.rigs import CudaRig
-from tests.support import assert_same_bits, block, normal, python
+from tests.support import assert_same_bits, block, normal
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -115,16 +116,10 @@ def test_a_layers_weights_are_not_left_narrowed_for_64_bit_mode(jax, put):
         assert np.asarray(layer(put(np.ones(1)))).tolist() == [0.1]
 
 
-def test_a_result_stays_on_its_host_device_and_a_sharded_array_is_refused(jax):
-    code = """
-        import jax, numpy as np, cudnn_act as ca
-        x, devices = np.ones(4, np.float32), jax.devices()
-        assert ca.relu(jax.device_put(x, devices[1])).devices() == {devices[1]}
-        mesh = jax.sharding.Mesh(devices, "x")
-        ca.relu(jax.device_put(x, jax.NamedSharding(mesh, jax.P("x"))))
-    """
-    done = python(code, check=False, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    assert "ValueError: this JAX array is spread over 2 devices" in done.stderr
+def test_a_result_stays_on_its_host_device(jax):
+    device = jax.devices("cpu")[1]
+    y = ca.relu(jax.device_put(normal(4), device))
+    assert (y.devices(), y.committed) == ({device}, True)
 
 
 @pytest.mark.gpu
@@ -169,6 +164,7 @@ def played(jax, machine, monkeypatch):
 
     class Array(DLPack):
         dtype = property(lambda self: self.array.dtype)
+        sharding, committed = jax.sharding.SingleDeviceSharding(device), True
         made = []  # noqa: RUF012
 
         def devices(self):
@@ -215,9 +211,27 @@ def test_a_donated_input_is_neither_held_nor_overwritten_too_early(played):
     assert_same_bits(cuda.get(out), ca.gelu(normal(64)))
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "float8_e4m3fn", "float8_e5m2"])
+def test_a_gpu_result_reaches_jax_with_its_dtype(jax, played, monkeypatch, dtype):
+    cuda, array = played
+
+    def from_dlpack(result):
+        """JAX believes the capsule's label, whatever the array's own dtype."""
+        return jax.numpy.array(cuda.get(result).view(dlpack.export(result).dtype.numpy))
+
+    monkeypatch.setattr(jax.dlpack, "from_dlpack", from_dlpack)
+    x = array(cuda.put(np.float32([1, -3])))
+    y = ca.cast(x, dtype) if dtype == "bfloat16" else ca.quantize(x, 0.5, dtype=dtype)
+    assert (y.dtype, y.tolist()) == (dtype, [1, -3] if dtype == "bfloat16" else [2, -6])
+
+
+@pytest.mark.parametrize("jitted", [False, True])
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "float8_e5m2"])
-def test_8_bit_arrays_and_tuples(jax, dtype):
+def test_8_bit_arrays_and_tuples(jax, put, dtype, jitted):
+    wrap = jax.jit if jitted else lambda function: function
     both = ca.fuse(lambda x: (ca.quantize(x, 0.5, dtype=dtype), ca.cast(x, "bfloat16")))
-    q, narrow = both(jax.numpy.array([1.0, -3.0]))
+    q, narrow = wrap(both)(put(np.float32([1, -3])))
     assert (q.dtype, narrow.dtype) == (dtype, "bfloat16")
-    assert ca.dequantize(q, 0.5).tolist() == narrow.tolist() == [1, -3]
+    assert q.tolist() == [2, -6]
+    assert wrap(lambda q: ca.dequantize(q, 0.5))(q).tolist() == narrow.tolist() == [1, -3]
