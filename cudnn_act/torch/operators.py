@@ -19,7 +19,7 @@ from cudnn_act.arrays.torch_tensors import TO_TORCH, is_tracked
 from cudnn_act.arrays.untraced import untraced
 from cudnn_act.calls.operation import Operation, Values
 from cudnn_act.torch import keys
-from cudnn_act.torch.tensors import TENSORS, is_number, selecting, settled
+from cudnn_act.torch.tensors import TENSORS, check_devices, is_number, selecting, settled
 
 LIBRARY = torch.library.Library("cudnn_act", "DEF")
 
@@ -125,6 +125,7 @@ def _track(key: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Any
 
 
 def _allocate(key: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+    check_devices(tensors)
     call: _Call = keys.find(key)
     return call.allocate(tensors, numbers)
 

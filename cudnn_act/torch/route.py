@@ -12,7 +12,7 @@ from cudnn_act.arrays.torch_tensors import is_tracked
 from cudnn_act.calls.broadcasting import Broadcasting
 from cudnn_act.calls.operation import Operation, Options, Values, Wrt
 from cudnn_act.torch import autograd, exporting, operators, transforms
-from cudnn_act.torch.tensors import TENSORS, as_tensors
+from cudnn_act.torch.tensors import TENSORS, as_tensors, check_devices
 
 
 class Route:
@@ -74,4 +74,6 @@ class Route:
                 "out= and stream= cannot be used with tensors that have no memory, as on the meta "
                 "device and under torch's tracers and transforms"
             )
+        if layer is not autograd:  # whose node calls the operation again
+            check_devices(values)
         return layer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from cudnn_act.calls.arguments import Abstract
 from cudnn_act.calls.broadcasting import Framework
 from cudnn_act.calls.operation import Operation, Values
 from cudnn_act.calls.trace import Trace
+from cudnn_act.devices.base import HOST
+from cudnn_act.devices.gpu import Gpu
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
@@ -73,11 +76,33 @@ def settled(operation: Operation, values: Values) -> Values:
     return values
 
 
+def check_devices(values: Iterable[object]) -> None:
+    """Refuse tensors on several devices, as a kernel's call does, where no kernel may ever run.
+
+    If one tensor is on the meta device, torch only allocates the result and computes nothing.
+    """
+    devices = [value.device for value in values if isinstance(value, Tensor)]
+    for device in devices[1:]:
+        if device != devices[0]:
+            raise _mixed(devices[0], device)
+
+
+def _mixed(first: object, second: object) -> ValueError:
+    advice = "move one of them, as no call copies between devices"
+    if "meta" in (str(first), str(second)):
+        advice = "a meta tensor has no values, so load them first, or make all arrays meta tensors"
+    return ValueError(f"one array is on {first} but another is on {second}; {advice}")
+
+
 def as_tensor(value: object, values: Values) -> object:
     """For an array of another library, a copy beside the first tensor of ``values``."""
     if type(value) in _PLAIN or isinstance(value, Tensor) or not (library := library_of(value)):
         return value
     first = next(each for each in values if isinstance(each, Tensor))
+    device = library.view(value, False)[1].device
+    is_on_its_gpu = isinstance(device, Gpu) and first.device == torch.device("cuda", device.index)
+    if not (is_on_its_gpu or (device is HOST and first.is_cpu)):
+        raise _mixed(first.device, device)
     return torch_tensors.LIBRARY.upload(library.download(value).copy(), first)
 
 
