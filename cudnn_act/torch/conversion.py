@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+import types
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from cudnn_act import ops
 from cudnn_act.op import fuse
 from cudnn_act.ops.define import definition_of
-from cudnn_act.torch import functions, modules
-from cudnn_act.torch.twins import FromResult, twin_of
+from cudnn_act.torch import functions, kinks, modules
+from cudnn_act.torch.twins import Attempt, FromResult, is_dense_float, is_moderate, twin_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,9 +25,8 @@ _TWINS = {
     for name, twin in vars(modules).items()
     if isinstance(twin, type) and twin.__module__ == modules.__name__ and hasattr(nn, name)
 }
-#: torch saves the result of the first three, and of the others when they run in place.
+#: torch always saves the result of these.
 _SAVE_THE_RESULT = (nn.ReLU, nn.Sigmoid, nn.Tanh)
-_SAVE_IT_IN_PLACE = (nn.CELU, nn.ELU, nn.LeakyReLU, nn.SELU)
 #: The attribute of a converted module. Saved models have it, so it must keep its name.
 _MARK = "_converted_by_cudnn_act"
 
@@ -42,13 +42,13 @@ def convert(model: Model) -> Model:
     'cudnn_act.torch.modules'
     """
     for module in _modules_of(model):
-        original: Any = type(module)
+        original = type_before_parametrizations(module)
         if twin := _TWINS.get(original) or _twin_for_transformers(original):
-            module.__class__ = twin
+            module.__class__ = _rebased(type(module), original, twin)
             vars(module)[_MARK] = True
-            in_place = original in _SAVE_IT_IN_PLACE and module.inplace
-            if original in _SAVE_THE_RESULT or in_place:
-                assert isinstance(module, FromResult)
+            if isinstance(module, FromResult) and (
+                original in _SAVE_THE_RESULT or (module._saves_output_in_place and module.inplace)
+            ):
                 module.saves = "input" if module._why_not_output() else "output"
     return model
 
@@ -58,22 +58,34 @@ def revert(model: Model) -> Model:
     for module in _modules_of(model):
         if vars(module).pop(_MARK, False):
             vars(module).pop("saves", None)
-            own = (
-                base for base in type(module).__mro__ if not base.__module__.startswith(__package__)
-            )
-            module.__class__ = next(own)
+            if twin := next(filter(_is_ours, type(module).__mro__), None):
+                original = next(base for base in twin.__mro__ if not _is_ours(base))
+                module.__class__ = _rebased(type(module), twin, original)
     return model
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith(f"{__package__}.")
+
+
+def _rebased(cls: type, old: type, new: type) -> type:
+    """``cls`` with ``new`` in place of ``old``, which is that class itself or an ancestor.
+
+    torch gives a parametrized module a subclass of its own. Copies of the module share that
+    subclass, so it is made anew and not changed.
+    """
+    if cls is old:
+        return new
+    if not issubclass(cls, old):
+        return cls
+    bases = tuple(_rebased(base, old, new) for base in cls.__bases__)
+    return type(cls.__name__, bases, dict(vars(cls)))
 
 
 def _modules_of(model: object) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     return list(model.modules())
-
-
-@fuse
-def _clipped_gelu(x: Any, low: float, high: float) -> Any:
-    return ops.clip(ops.gelu(x), low, high)
 
 
 @fuse
@@ -92,20 +104,64 @@ def _xielu_of_arrays(x: Any, alpha_p: Any, alpha_n: Any, beta: Any, eps: Any) ->
 
 
 def _xielu(self: Any, x: Tensor) -> Any:
-    alpha_p, alpha_n = map(functional.softplus, (self.alpha_p, self.alpha_n))
+    given = alpha_p, alpha_n, beta, eps = self.alpha_p, self.alpha_n, self.beta, self.eps
+    if not all(is_dense_float(each) and each.device == x.device for each in given):
+        return None
+    alpha_p, alpha_n = functional.softplus(alpha_p), beta + functional.softplus(alpha_n)
     x = x.to(torch.promote_types(x.dtype, alpha_p.dtype))
-    return _xielu_of_arrays(x, alpha_p, self.beta + alpha_n, self.beta, self.eps)
+    return _xielu_of_arrays(x, alpha_p, alpha_n, beta, eps)
 
 
-_TANH_GELUS = ("AccurateGELUActivation", "FastGELUActivation", "NewGELUActivation", "GELUTanh")
-#: By the names of their classes in ``transformers.activations``, which is never imported here.
-_TRANSFORMERS: dict[str, Callable[[Any, Tensor], Any]] = {
-    **dict.fromkeys((*_TANH_GELUS, "PytorchGELUTanh"), lambda self, x: ops.gelu(x, "tanh")),
-    "ClippedGELUActivation": lambda self, x: _clipped_gelu(x, self.min, self.max),
-    "GELUActivation": lambda self, x: ops.gelu(x),
+def _clipped_gelu(self: Any, x: Tensor) -> Any:
+    if is_moderate(self.min) and is_moderate(self.max) and self.min < self.max:
+        return kinks.clipped_gelu(x, self.min, self.max, x.dtype)
+    return None
+
+
+def _accurate_gelu(self: Any, x: Tensor) -> Any:
+    constant = self.precomputed_constant
+    is_usual = is_moderate(constant) and constant == math.sqrt(2 / math.pi)
+    return ops.gelu(x, "tanh") if is_usual else None
+
+
+def _by_act(self: Any, x: Tensor) -> Any:
+    """For the classes whose ``forward`` calls ``self.act``, which may be any function."""
+    act = self.act
+    if act is functional.gelu or _is_method(act, "_gelu_python"):
+        return ops.gelu(x)
+    if act is functional.mish or _is_method(act, "_mish_python"):
+        return ops.mish(x)
+    if _is_tanh_gelu(act) or _is_method(act, "_gelu_tanh_python"):
+        return ops.gelu(x, "tanh")
+    return None
+
+
+def _is_method(act: object, name: str) -> bool:
+    """Whether it is the method of that name that transformers defines."""
+    if not isinstance(act, types.MethodType):
+        return False
+    return act.__func__.__name__ == name and act.__func__.__module__ == _THEIR_MODULE
+
+
+def _is_tanh_gelu(act: object) -> bool:
+    if not isinstance(act, functools.partial):
+        return False
+    return act.func is functional.gelu and not act.args and act.keywords == {"approximate": "tanh"}
+
+
+def _tanh_gelu(self: Any, x: Tensor) -> Any:
+    return ops.gelu(x, "tanh")
+
+
+_THEIR_MODULE = "transformers.activations"
+#: By the names of their classes in that module, which is never imported here.
+_TRANSFORMERS: dict[str, Attempt] = {
+    **dict.fromkeys(("FastGELUActivation", "NewGELUActivation", "PytorchGELUTanh"), _tanh_gelu),
+    **dict.fromkeys(("GELUActivation", "GELUTanh", "MishActivation"), _by_act),
+    "AccurateGELUActivation": _accurate_gelu,
+    "ClippedGELUActivation": _clipped_gelu,
     "LaplaceActivation": lambda self, x: _laplace(x),
     "LinearActivation": lambda self, x: x,
-    "MishActivation": lambda self, x: ops.mish(x),
     "QuickGELUActivation": lambda self, x: ops.quick_gelu(x),
     "ReLUSquaredActivation": lambda self, x: ops.relu2(x),
     "SiLUActivation": lambda self, x: ops.silu(x),
@@ -117,7 +173,7 @@ _TRANSFORMERS: dict[str, Callable[[Any, Tensor], Any]] = {
 @functools.cache
 def _twin_for_transformers(original: Any) -> type[nn.Module] | None:
     name = original.__name__
-    if original.__module__ != "transformers.activations" or name not in _TRANSFORMERS:
+    if original.__module__ != _THEIR_MODULE or name not in _TRANSFORMERS:
         return None
     usual = twin_of(original.forward)(_TRANSFORMERS[name])
 

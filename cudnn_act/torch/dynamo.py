@@ -14,7 +14,7 @@ from torch import Tensor
 from cudnn_act.arrays import torch_internals, untraced
 from cudnn_act.op import BY_SERIAL, Op, operation_of, serial_of
 from cudnn_act.ops.define import of_result
-from cudnn_act.torch import activation, keys
+from cudnn_act.torch import activation, availability, keys
 
 _PLAIN = (Tensor, int, float, str, torch.dtype, type(None))
 
@@ -73,6 +73,11 @@ def key_of(op: Op) -> str:
 def is_exporting() -> bool:
     """If it were traced, torch 2.11 would always say yes."""
     return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def has_kernels(device: torch.device) -> bool:
+    return availability.has_kernels(device)
 
 
 @torch.compiler.assume_constant_result

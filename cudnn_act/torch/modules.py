@@ -11,12 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from cudnn_act import ops
-from cudnn_act.torch import functions
-from cudnn_act.torch.twins import FromResult, Kernel, twin_of
+from cudnn_act.formula.channels import channel_shape
+from cudnn_act.torch import functions, kinks
+from cudnn_act.torch.twins import (
+    FromResult,
+    Kernel,
+    has_kernels,
+    is_dense_float,
+    is_moderate,
+    twin_of,
+)
 
 _celu = Kernel(ops.celu)
 _elu = Kernel(ops.elu)
-_hardsigmoid = Kernel(ops.hardsigmoid)
+_hardshrink = Kernel(kinks.hardshrink)
+_hardsigmoid = Kernel(kinks.hardsigmoid, mode="hardsigmoid")
 _hardswish = Kernel(ops.hardswish)
 _hardtanh = Kernel(functions.clip_with_flat_ends, mode="clip")
 _leaky_relu = Kernel(ops.leaky_relu)
@@ -30,7 +39,7 @@ _tanh = Kernel(ops.tanh)
 _thresholded_relu = Kernel(ops.thresholded_relu)
 _gelu = Kernel(ops.gelu)
 _logsigmoid = Kernel(ops.logsigmoid)
-_shrink = Kernel(ops.shrink)
+_softshrink = Kernel(kinks.softshrink)
 _softsign = Kernel(ops.softsign)
 _tanhshrink = Kernel(ops.tanhshrink)
 
@@ -38,17 +47,25 @@ _tanhshrink = Kernel(ops.tanhshrink)
 class CELU(FromResult, nn.CELU):
     """``torch.nn.CELU``, computed by ``ca.celu``."""
 
+    _saves_output_in_place = True
+
     @twin_of(nn.CELU.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _celu(input, self.alpha, inplace=self.inplace, saves=self.saves)
+    def forward(self, input: Tensor) -> Tensor | None:
+        if not is_moderate(self.alpha):
+            return None
+        return _celu(input, self.alpha, inplace=self.inplace, from_result=self._from_result())
 
 
 class ELU(FromResult, nn.ELU):
     """``torch.nn.ELU``, computed by ``ca.elu``."""
 
+    _saves_output_in_place = True
+
     @twin_of(nn.ELU.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _elu(input, self.alpha, inplace=self.inplace, saves=self.saves)
+    def forward(self, input: Tensor) -> Tensor | None:
+        if not is_moderate(self.alpha):
+            return None
+        return _elu(input, self.alpha, inplace=self.inplace, from_result=self._from_result())
 
     def _why_not_output(self) -> str | None:
         return "an alpha of 0 or more" if self.alpha < 0 else None
@@ -74,11 +91,11 @@ class GLU(nn.GLU):
 
 
 class Hardshrink(nn.Hardshrink):
-    """``torch.nn.Hardshrink``, computed by ``ca.shrink``."""
+    """``torch.nn.Hardshrink``, which is ``ca.shrink`` with its bound in the input's dtype."""
 
     @twin_of(nn.Hardshrink.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _shrink(input, self.lambd)
+    def forward(self, input: Tensor) -> Tensor | None:
+        return _hardshrink(input, self.lambd, input.dtype) if is_moderate(self.lambd) else None
 
 
 class Hardsigmoid(FromResult, nn.Hardsigmoid):
@@ -86,7 +103,7 @@ class Hardsigmoid(FromResult, nn.Hardsigmoid):
 
     @twin_of(nn.Hardsigmoid.forward)
     def forward(self, input: Tensor) -> Tensor:
-        return _hardsigmoid(input, functions.SIXTH, inplace=self.inplace, saves=self.saves)
+        return _hardsigmoid(input, inplace=self.inplace, from_result=self._from_result())
 
 
 class Hardswish(nn.Hardswish):
@@ -101,16 +118,25 @@ class Hardtanh(FromResult, nn.Hardtanh):
     """``torch.nn.Hardtanh``, computed by ``ca.clip``."""
 
     @twin_of(nn.Hardtanh.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _hardtanh(input, self.min_val, self.max_val, inplace=self.inplace, saves=self.saves)
+    def forward(self, input: Tensor) -> Tensor | None:
+        low, high = self.min_val, self.max_val
+        if not (is_moderate(low) and is_moderate(high) and low <= high):
+            return None
+        return _hardtanh(input, low, high, inplace=self.inplace, from_result=self._from_result())
 
 
 class LeakyReLU(FromResult, nn.LeakyReLU):
     """``torch.nn.LeakyReLU``, computed by ``ca.leaky_relu``."""
 
+    _saves_output_in_place = True
+
     @twin_of(nn.LeakyReLU.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _leaky_relu(input, self.negative_slope, inplace=self.inplace, saves=self.saves)
+    def forward(self, input: Tensor) -> Tensor | None:
+        if not is_moderate(self.negative_slope):
+            return None
+        return _leaky_relu(
+            input, self.negative_slope, inplace=self.inplace, from_result=self._from_result()
+        )
 
     def _why_not_output(self) -> str | None:
         return "a negative_slope of 0 or more" if self.negative_slope < 0 else None
@@ -136,8 +162,11 @@ class PReLU(nn.PReLU):
     """``torch.nn.PReLU``, computed by ``ca.prelu``."""
 
     @twin_of(nn.PReLU.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        slopes = self.num_parameters
+    def forward(self, input: Tensor) -> Tensor | None:
+        weight = self.weight  # a parametrization computes it anew for each read
+        if not is_dense_float(weight) or weight.dim() > 1:
+            return None
+        slopes = weight.numel()
         if slopes != 1 and (input.dim() < 2 or input.size(1) != slopes):
             raise ValueError(
                 f"PReLU has {slopes} slopes, so dimension 1 of its input must have that size, "
@@ -145,7 +174,7 @@ class PReLU(nn.PReLU):
             )
         if _autocasts(input):
             input = input.to(torch.get_autocast_dtype(input.device.type))
-        return ops.prelu(input, self.weight)
+        return ops.prelu(input, weight)
 
 
 class ReLU(FromResult, nn.ReLU):
@@ -153,7 +182,7 @@ class ReLU(FromResult, nn.ReLU):
 
     @twin_of(nn.ReLU.forward)
     def forward(self, input: Tensor) -> Tensor:
-        return _relu(input, inplace=self.inplace, saves=self.saves)
+        return _relu(input, inplace=self.inplace, from_result=self._from_result())
 
 
 class ReLU6(Hardtanh, nn.ReLU6):
@@ -163,9 +192,11 @@ class ReLU6(Hardtanh, nn.ReLU6):
 class SELU(FromResult, nn.SELU):
     """``torch.nn.SELU``, computed by ``ca.selu``."""
 
+    _saves_output_in_place = True
+
     @twin_of(nn.SELU.forward)
     def forward(self, input: Tensor) -> Tensor:
-        return _selu(input, inplace=self.inplace, saves=self.saves)
+        return _selu(input, inplace=self.inplace, from_result=self._from_result())
 
 
 class SiLU(nn.SiLU):
@@ -181,30 +212,34 @@ class Sigmoid(FromResult, nn.Sigmoid):
 
     @twin_of(nn.Sigmoid.forward)
     def forward(self, input: Tensor) -> Tensor:
-        return _sigmoid(input, saves=self.saves)
+        return _sigmoid(input, from_result=self._from_result())
 
 
 class Softplus(FromResult, nn.Softplus):
     """``torch.nn.Softplus``, computed by ``ca.softplus`` up to the threshold."""
 
     @twin_of(nn.Softplus.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        if _autocasts(input) and input.is_cuda:
+    def forward(self, input: Tensor) -> Tensor | None:
+        if not (is_moderate(self.beta) and is_moderate(self.threshold)) or self.beta == 0:
+            return None
+        if input.is_cuda and _autocasts(input):
             input = input.float()
-        return _softplus(input, self.beta, self.threshold, saves=self.saves)
+        return _softplus(input, self.beta, self.threshold, from_result=self._from_result())
 
     def _why_not_output(self) -> str | None:
         return "a threshold of 20 or more" if self.threshold < 20 else None
 
 
 class Softshrink(nn.Softshrink):
-    """``torch.nn.Softshrink``, computed by ``ca.shrink``."""
+    """``torch.nn.Softshrink``, which is ``ca.shrink`` with its bound as the bias."""
 
     @twin_of(nn.Softshrink.forward)
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor | None:
+        if not is_moderate(self.lambd):
+            return None
         if self.lambd < 0:
             raise ValueError(f"Softshrink's lambd must be 0 or more, got {self.lambd}")
-        return _shrink(input, self.lambd, self.lambd)
+        return _softshrink(input, self.lambd, input.dtype, "cuda" if input.is_cuda else "cpu")
 
 
 class Softsign(nn.Softsign):
@@ -220,7 +255,7 @@ class Tanh(FromResult, nn.Tanh):
 
     @twin_of(nn.Tanh.forward)
     def forward(self, input: Tensor) -> Tensor:
-        return _tanh(input, saves=self.saves)
+        return _tanh(input, from_result=self._from_result())
 
 
 class Tanhshrink(nn.Tanhshrink):
@@ -255,8 +290,12 @@ class ThresholdedReLU(FromResult):
         self._save(saves)
 
     @twin_of(_threshold)
-    def forward(self, input: Tensor) -> Tensor:
-        return _thresholded_relu(input, self.alpha, inplace=self.inplace, saves=self.saves)
+    def forward(self, input: Tensor) -> Tensor | None:
+        if not is_moderate(self.alpha):
+            return None
+        return _thresholded_relu(
+            input, self.alpha, inplace=self.inplace, from_result=self._from_result()
+        )
 
     def _why_not_output(self) -> str | None:
         return "an alpha of 0 or more" if self.alpha < 0 else None
@@ -302,11 +341,22 @@ class ScaleShift(nn.Module):
         # TorchScript and fx know operators only, and torch has none with the channel rules.
         if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript skips only such a block
             if not isinstance(input, torch.fx.Proxy):
-                return ops.scale_shift(input, self.weight, self.bias, self.axis)
+                return _scale_shift(input, self.weight, self.bias, self.axis)
         return torch.ops.cudnn_act.scale_shift(input, self.weight, self.bias, self.axis)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.weight.shape)}, axis={self.axis}, bias={self.bias is not None}"
+
+
+def _scale_shift(x: Tensor, weight: Tensor, bias: Tensor | None, axis: int) -> Tensor:
+    """``ca.scale_shift``, by torch's ops on a device that has no kernels."""
+    if not isinstance(x, Tensor) or x.is_cpu or not x.is_floating_point() or has_kernels(x):
+        return ops.scale_shift(x, weight, bias, axis)
+    shape = tuple(x.shape)
+    y = x * weight.reshape(channel_shape(tuple(weight.shape), shape, axis, "weights"))
+    if bias is not None:
+        y = y + bias.reshape(channel_shape(tuple(bias.shape), shape, axis, "bias"))
+    return y.to(x.dtype)
 
 
 def _autocasts(x: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The operators that programs saved by version 0.1.0 name. Their schemas must never change.
 
-Each is only a call of its op, which then takes its usual way.
+Each is only a call of its op. They stand for twins, so like those they never run through cuDNN.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from cudnn_act import ops
 from cudnn_act.arrays.untraced import untraced
 from cudnn_act.op import Op, operation_of
 from cudnn_act.torch import functions
+from cudnn_act.torch.activation import backend_for
 from cudnn_act.torch.operators import LIBRARY
 
 _SCHEMAS: dict[Op, str] = {
@@ -44,12 +45,13 @@ def _define_both(op: Op, parameters: str) -> None:
     operation = operation_of(op)
 
     @untraced
-    def forward(*values: object) -> object:
-        return operation.forward(values)
+    def forward(x: Tensor, *rest: object) -> object:
+        return operation.forward((x, *rest), backend=backend_for(x))
 
     @untraced
     def backward(dy: Tensor, wrt: Sequence[int], *values: object) -> list[Tensor]:
-        return list(operation.backward(dy, values, tuple(operation.names[n] for n in wrt)))
+        names = tuple(operation.names[n] for n in wrt)
+        return list(operation.backward(dy, values, names, backend=backend_for(dy)))
 
     name = operation.name.lstrip("_")
     _define(f"{name}({parameters}) -> Tensor", forward)

@@ -37,6 +37,31 @@ def test_every_module_compiles_into_one_graph(torch, compiled, every_module, ran
     torch.testing.assert_close(found, outcome(every_module(), x))
 
 
+def test_every_module_is_a_kernel_in_the_graph(torch, every_module, randn):
+    def backend(graph, examples):
+        modules.extend(getattr(node.target, "__module__", None) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    model, modules = every_module(), []
+    torch.compile(model, backend=backend, fullgraph=True, dynamic=True)(randn(2, 4, 6))
+    assert modules.count("cudnn_act.torch.dynamo") == len(model)
+
+
+def test_the_compiler_stays_out_of_a_twins_backward(torch, twins, randn):
+    from torch._dynamo.utils import counters
+
+    def frames(module):
+        torch.compiler.reset()
+        counters.clear()
+        x = randn(4, grad=True)
+        y = module(x).sum()
+        torch.compile(lambda: torch.autograd.grad(y, x), backend="eager")()
+        return counters["frames"]["total"]
+
+    assert frames(twins.Tanh(saves="output")) == frames(torch.nn.Tanh())
+
+
 def test_a_network_compiles_once_for_any_batch_size(torch, compiled, network, randn):
     eager, model = network(), compiled(network(), fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):

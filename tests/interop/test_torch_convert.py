@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from tests.interop.test_torch_modules import IN_PLACE, TWINS, outcome, saved_by
+from tests.interop.test_torch_modules import IN_PLACE, TWINS, outcome, ran_a_kernel, saved_by
 from tests.support import python
 
 
@@ -29,7 +29,9 @@ def test_a_converted_module_agrees_and_saves_what_the_original_did(
     original, x = getattr(torch.nn, name)(**options), randn(3, 4)
     module = twins.convert(copy.deepcopy(original.to(x.device)))
     assert type(module) is getattr(twins, name)
-    torch.testing.assert_close(outcome(module, x), outcome(original, x))
+    found = outcome(module, x)
+    assert ran_a_kernel(found[0])
+    torch.testing.assert_close(found, outcome(original, x))
     composite = name in ("LogSigmoid", "Softsign", "Tanhshrink")
     assert kept(torch, module, x) == (["input"] if composite else kept(torch, original, x))
 
@@ -61,6 +63,7 @@ def test_every_activation_of_transformers_converts_and_agrees(torch, twins, need
         assert type(module).__module__.startswith("cudnn_act"), name
         assert isinstance(module, type(original))
         found, want = (outcome(each, x) for each in (module, original))
+        assert ran_a_kernel(found[0]) or name == "linear", name
         torch.testing.assert_close(found, want, rtol=2e-5, atol=2e-5, msg=lambda m, n=name: n + m)
         assert len(kept(torch, module, x)) <= len(kept(torch, original, x)), name
         assert (
@@ -72,8 +75,13 @@ def test_every_activation_of_transformers_converts_and_agrees(torch, twins, need
 
 def test_a_converted_model_compiles_into_one_graph(torch, twins, need, compiled):
     table, x = need("transformers.activations").ACT2FN, torch.linspace(-3, 3, 9)
-    model = twins.convert(torch.nn.Sequential(*(table[n] for n in ("gelu_new", "laplace", "relu"))))
-    assert torch.equal(compiled(model, fullgraph=True)(x), model(x))
+    modules = twins.convert(torch.nn.ModuleList(table[name].float() for name in table))
+
+    def every(x):
+        return [module(x) for module in modules]
+
+    found = compiled(every, fullgraph=True, dynamic=True)(x)
+    torch.testing.assert_close(found, every(x), rtol=0, atol=0)
 
 
 def test_transformers_is_not_imported_and_only_modules_are_taken(torch, twins):

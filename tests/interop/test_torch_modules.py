@@ -36,6 +36,11 @@ def outcome(module, x):
     return y, x.grad, [parameter.grad for parameter in module.parameters()]
 
 
+def ran_a_kernel(y):
+    """Whether the last step to `y` was a node of this library's, and not one of torch's ops."""
+    return y.grad_fn.name() in ("ForwardBackward", "ActivationBackward")
+
+
 def test_what_is_exported(twins):
     assert sorted(twins.__all__) == sorted(
         [*TWINS, "ScaleShift", "ThresholdedReLU", "backend", "convert", "revert"]
@@ -50,7 +55,7 @@ def test_a_twin_has_torchs_signature_and_state_but_not_its_forward(torch, twins,
     assert shown == inspect.signature(theirs).parameters
     assert repr(ours()) == repr(theirs())
     torch.testing.assert_close(ours().state_dict(), theirs().state_dict())
-    assert "Forward" in ours()(torch.ones(2, 2, requires_grad=True)).grad_fn.name()
+    assert ran_a_kernel(ours()(torch.ones(2, 2, requires_grad=True)))
 
 
 @pytest.mark.parametrize(("name", "arguments"), CASES, ids=str)
@@ -59,6 +64,8 @@ def test_a_twin_has_torchs_values_and_gradients_at_kinks_too(torch, twins, randn
     x[0, 0] = x.new_tensor(KINKS)
     ours, theirs = (getattr(space, name)(*arguments).double() for space in (twins, torch.nn))
     found, want = outcome(ours.to(x.device), x), outcome(theirs, x.cpu())
+    assert ran_a_kernel(found[0])
+    assert not ran_a_kernel(want[0])
     # torch's hard sigmoid has its slope in float32, whatever the dtype.
     rtol = 1e-7 if name == "Hardsigmoid" else 1e-11
     torch.testing.assert_close(found, want, rtol=rtol, atol=1e-13, check_device=False)
@@ -68,7 +75,9 @@ def test_a_twin_has_torchs_values_and_gradients_at_kinks_too(torch, twins, randn
 def test_inplace_overwrites_the_input_and_keeps_the_gradient(torch, twins, randn, name):
     make, x = getattr(twins, name), randn(3, 4)
     want = outcome(make(), x)
-    torch.testing.assert_close(outcome(make(inplace=True), x), want, rtol=0, atol=0)
+    found = outcome(make(inplace=True), x)
+    assert ran_a_kernel(found[0])
+    torch.testing.assert_close(found, want, rtol=0, atol=0)
     for given in (x.clone(), x.clone().requires_grad_() * 1):
         assert make(inplace=True)(given) is given
         assert torch.equal(given, want[0])
@@ -85,10 +94,11 @@ def test_inplace_refuses_a_leaf_that_requires_grad_as_torch_does(twins, randn):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("name", TWINS)
 def test_under_autocast_a_twin_gives_torchs_dtype(torch, twins, randn, device, name, dtype):
-    x = randn(2, 4, dtype=getattr(torch, dtype))
+    x = randn(2, 4, dtype=getattr(torch, dtype), grad=True)
     wide = torch.float64 if dtype == "float64" else torch.float32
     ours, theirs = (getattr(space, name)().to(device, wide) for space in (twins, torch.nn))
     with torch.autocast(device.type, torch.bfloat16):
+        assert ran_a_kernel(ours(x))
         torch.testing.assert_close(ours(x), theirs(x))
 
 
@@ -177,6 +187,7 @@ def test_saving_the_output_needs_no_input_and_no_copy(torch, twins, randn, name,
     )
     y, saved = saved_by(torch, module, x + 0)
     assert [tensor.data_ptr() for tensor in saved] == [y.data_ptr()]
+    assert ran_a_kernel(y)
     assert "saves='output'" in repr(module)
     assert torch.autograd.gradcheck(
         lambda x: module(x + 0), x, check_forward_ad=True, check_batched_grad=True
@@ -210,7 +221,7 @@ def test_a_backward_hook_in_place_sees_what_it_does_on_torchs_module(torch, twin
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("kind", ["integer", "sparse", "nested", "quantized", "subclass"])
+@pytest.mark.parametrize("kind", ["integer", "int8", "sparse", "nested", "quantized", "subclass"])
 def test_what_no_kernel_takes_runs_as_the_parent_does(torch, twins, kind):
     class Tagged(torch.Tensor):
         pass
@@ -218,13 +229,23 @@ def test_what_no_kernel_takes_runs_as_the_parent_does(torch, twins, kind):
     x = torch.tensor([[-1.0, 2.0]])
     given, plain = {
         "integer": lambda: (x.long(), torch.Tensor.float),
+        "int8": lambda: (x.char(), torch.Tensor.float),
         "sparse": lambda: (x.to_sparse(), torch.Tensor.to_dense),
         "nested": lambda: (torch.nested.nested_tensor([x[0]]), lambda y: y.to_padded_tensor(0)),
         "quantized": lambda: (torch.quantize_per_tensor(x, 1, 9, torch.quint8), torch.dequantize),
         "subclass": lambda: (x.as_subclass(Tagged), lambda y: y),
     }[kind]()
     y = twins.ReLU()(given)
-    assert (type(y), plain(y).tolist()) == (type(given), [[0, 2]])
+    assert (type(y), y.dtype, plain(y).tolist()) == (type(given), given.dtype, [[0, 2]])
+
+
+def test_an_error_in_a_kernels_call_is_not_hidden_by_the_parent(torch, twins, monkeypatch):
+    def broken(*args):
+        raise TypeError("a fault of the library")
+
+    monkeypatch.setattr("cudnn_act.calls.operation.Operation.forward", broken)
+    with pytest.raises(TypeError, match="a fault of the library"):
+        twins.SiLU()(torch.ones(2))
 
 
 def test_a_parameter_may_be_a_tensor_of_one_number(torch, twins, compiled):

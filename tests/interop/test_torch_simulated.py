@@ -89,3 +89,67 @@ def test_a_cupy_array_is_ordered_before_a_call_on_torchs_stream(torch, tensor, r
     with as_torch(torch, side):
         y = ca.reglu(gate, up)
     np.testing.assert_array_equal(read(rig, y.array, side), abs(X) * 2 * X)
+
+
+#: The twins whose op cuDNN has too.
+IN_CUDNN = ["ELU", "ReLU", "Sigmoid", "Tanh"]
+NEAR_ZERO = np.array([-1e-6, -3e-5, -1.0, 0.0, 1e-6, 2.0], np.float32)
+
+
+def ran_in_cudnn(machine):
+    return any(name.startswith("cudnnActivation") for name in machine.calls)
+
+
+def assert_generated_kernels_agree(torch, tensor, rig, machine, ours, theirs):
+    """`ours` runs one generated kernel for its value and one for its gradient, with torch's."""
+    x, plain = tensor(NEAR_ZERO).requires_grad_(), torch.tensor(NEAR_ZERO, requires_grad=True)
+    y, want = ours(x), theirs(plain)
+    dx = y.grad_fn.apply(tensor(np.ones_like(NEAR_ZERO)))  # autograd's engine knows no such GPU
+    dx = next(each for each in dx if each is not None)
+    assert (len(machine.launches), ran_in_cudnn(machine)) == (2, False)
+    np.testing.assert_allclose(rig.get(y.array), want.detach(), rtol=1e-6)
+    np.testing.assert_allclose(rig.get(dx.array), *torch.autograd.grad(want.sum(), plain), 2e-6)
+
+
+@pytest.mark.parametrize("saves", ["input", "output"])
+@pytest.mark.parametrize("name", IN_CUDNN)
+def test_a_twin_never_runs_through_cudnn(torch, twins, tensor, rig, machine, name, saves):
+    ours, theirs = getattr(twins, name)(saves=saves), getattr(torch.nn, name)()
+    assert_generated_kernels_agree(torch, tensor, rig, machine, ours, theirs)
+    for inplace in False, True:
+        ours.inplace = inplace
+        ours(tensor(NEAR_ZERO))
+    assert (len(machine.launches), ran_in_cudnn(machine)) == (4, False)
+
+
+@pytest.mark.parametrize("name", IN_CUDNN)
+def test_a_twins_node_in_a_compiled_graph_does_not_either(torch, twins, tensor, rig, machine, name):
+    from cudnn_act.torch import dynamo, keys
+
+    def node(x):
+        op = getattr(ca, name.lower())
+        return dynamo.activation_node(keys.of(op), False, name.lower(), x, *[1.0] * (op is ca.elu))
+
+    assert_generated_kernels_agree(torch, tensor, rig, machine, node, getattr(torch.nn, name)())
+
+
+@pytest.mark.parametrize("mode", [None, "elu"])
+def test_nor_does_the_operator_that_a_compiler_records(torch, twins, tensor, rig, machine, mode):
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from cudnn_act.torch import dynamo, keys
+
+    with FakeTensorMode():
+        record = make_fx(lambda x: dynamo.activation_node(keys.of(ca.elu), False, mode, x, 1.0))
+        nodes = record(torch.empty(6, device="cuda:0")).graph.nodes
+    (call,) = (node for node in nodes if node.target is torch.ops.cudnn_act.call.default)
+    x, y = tensor(NEAR_ZERO), tensor(NEAR_ZERO)
+    keys.find(call.args[0]).run([x], call.args[2], [y])
+    assert (len(machine.launches), ran_in_cudnn(machine)) == (1, False)
+    np.testing.assert_allclose(rig.get(y.array)[:2], np.expm1(NEAR_ZERO[:2]), rtol=1e-6)
+
+
+def test_an_op_on_a_tensor_still_runs_through_cudnn(tensor, machine):
+    ca.elu(tensor(NEAR_ZERO))
+    assert ran_in_cudnn(machine)

@@ -30,6 +30,10 @@ class Tensor(torch.Tensor):
         self.uses.add(stream.cuda_stream)
 
 
+#: The memory of each tensor that `over` has made, by its address.
+_BY_ADDRESS = weakref.WeakValueDictionary()
+
+
 def over(array, allocated=False):
     """A tensor over a CuPy array, as from `torch.from_dlpack` or from torch's allocator."""
     memory = (ctypes.c_char * array.data.mem.size).from_address(array.data.ptr)
@@ -38,8 +42,17 @@ def over(array, allocated=False):
     strides = [step // array.itemsize for step in array.strides]
     tensor = flat.as_strided(array.shape, strides).as_subclass(Tensor)
     tensor.array, tensor.uses = array, uses
+    _BY_ADDRESS[tensor.data_ptr()] = memory
     if allocated:
         weakref.finalize(memory, _free, array, uses)
+    return tensor
+
+
+def on_its_device(tensor):
+    """Autograd hands back a saved result as a plain tensor. This says again where it lies."""
+    if type(tensor) is torch.Tensor and (memory := _BY_ADDRESS.get(tensor.data_ptr())):
+        tensor = tensor.as_subclass(Tensor)
+        tensor.array, tensor.uses = memory.array, set()
     return tensor
 
 
@@ -68,9 +81,9 @@ def install(monkeypatch):
         finally:
             vars(thread)[stream.device_index] = before
 
-    def empty_strided(shape, strides, *, dtype, device):
-        if device.type == "cpu":
-            return on_host(shape, strides, dtype=dtype, device=device)
+    def empty_strided(shape, strides, *, dtype, device, **options):
+        if torch.device(device).type != "cuda":
+            return on_host(shape, strides, dtype=dtype, device=device, **options)
         name, size = str(dtype).removeprefix("torch."), dtype.itemsize
         stream = types.SimpleNamespace(__cuda_stream__=lambda: (0, current(device.index)))
         with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
@@ -88,6 +101,12 @@ def install(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", current, raising=False)
     monkeypatch.setattr(torch, "empty_strided", empty_strided)
+    view = torch_tensors.Torch.view
+    monkeypatch.setattr(
+        torch_tensors.Torch, "view", lambda self, x, write: view(self, on_its_device(x), write)
+    )
+    # Twins leave other subclasses to torch.
+    monkeypatch.setattr(torch_tensors, "ORDINARY", (*torch_tensors.ORDINARY, Tensor))
     # Neither may keep the functions that were just replaced, or those that replace them.
     monkeypatch.setattr(torch_internals, "_torch", torch_internals._unresolved())
     monkeypatch.setattr(torch_tensors, "_constructor", torch_tensors._constructor.__wrapped__)
