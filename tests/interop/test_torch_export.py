@@ -39,8 +39,12 @@ def test_every_op_has_its_values_and_gradients_in_torchs_ops(torch, module, name
     op, given = getattr(ca, name), arguments(torch, "cpu", name)
     tensors = tuple(filter(torch.is_tensor, given))
     model = module(lambda *tensors: op(*tensors, *given[len(tensors) :]))
-    traced, floats = torch.jit.trace(model, tensors), [t for t in tensors if t.requires_grad]
-    assert "cudnn_act::" not in str(traced.graph) and "PythonOp" not in str(traced.graph)  # noqa: PT018
+    floats = [tensor for tensor in tensors if tensor.requires_grad]
+    if hasattr(torch.jit, "trace"):  # which is the quicker of the two
+        traced = torch.jit.trace(model, tensors)
+        assert "cudnn_act::" not in str(traced.graph) and "PythonOp" not in str(traced.graph)  # noqa: PT018
+    else:
+        traced = exported(torch, model, tensors)
     found, want = (
         (y := f(*tensors), torch.autograd.grad((y + 0 * sum(map(torch.sum, floats))).sum(), floats))
         for f in (traced, model)
@@ -84,7 +88,7 @@ def every_twin(torch, twins):
 
 
 @pytest.mark.parametrize("tracer", ["export", "strict export", "make_fx", "trace", "script", "fx"])
-def test_a_model_of_twins_computes_on_new_input(torch, every_twin, tracer):
+def test_a_model_of_twins_computes_on_new_input(torch, every_twin, tracer, request):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     model, example = every_twin[:8], torch.zeros(2, 4)
@@ -93,8 +97,8 @@ def test_a_model_of_twins_computes_on_new_input(torch, every_twin, tracer):
         "export": lambda: exported(torch, model, (example,)),
         "strict export": lambda: exported(torch, model, (example,), strict=True),
         "make_fx": lambda: make_fx(model)(example),
-        "trace": lambda: torch.jit.trace(model, example),
-        "script": lambda: torch.jit.script(model),
+        "trace": lambda: request.getfixturevalue("torchscript").trace(model, example),
+        "script": lambda: request.getfixturevalue("torchscript").script(model),
         "fx": lambda: torch.fx.symbolic_trace(model),
     }[tracer]()
     x = torch.linspace(-2, 9, 8).view(2, 4)
@@ -102,20 +106,20 @@ def test_a_model_of_twins_computes_on_new_input(torch, every_twin, tracer):
     assert all(type(each).__module__ == "cudnn_act.torch.modules" for each in model)
 
 
-def test_saved_programs_load_without_this_library(torch, twins, module, tmp_path):
-    model, x = (
-        torch.nn.Sequential(twins.SiLU(), twins.ScaleShift(2), module(ca.gelu)),
-        torch.ones(1, 2),
-    )
-    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
-    torch.jit.trace(model, x).save(str(tmp_path / "traced.pt"))
+@pytest.mark.parametrize("form", ["export", "TorchScript"])
+def test_saved_programs_load_without_this_library(torch, twins, module, tmp_path, form, request):
+    model = torch.nn.Sequential(twins.SiLU(), twins.ScaleShift(2), module(ca.gelu))
+    x, path = torch.ones(1, 2), str(tmp_path / "model.pt2")
+    if form == "export":
+        torch.export.save(torch.export.export(model, (x,)), path)
+        loaded = f"torch.export.load({path!r}).module()"
+    else:
+        request.getfixturevalue("torchscript").trace(model, x).save(path)
+        loaded = f"torch.jit.load({path!r})"
     python(f"""
         import sys, torch
         sys.modules["cudnn_act"] = None
-        folder, x = {str(tmp_path)!r}, torch.ones(1, 2)
-        exported = torch.export.load(folder + "/model.pt2").module()
-        for model in exported, torch.jit.load(folder + "/traced.pt"):
-            torch.testing.assert_close(model(x), torch.tensor({model(x).tolist()}))
+        torch.testing.assert_close({loaded}(torch.ones(1, 2)), torch.tensor({model(x).tolist()}))
     """)
 
 

@@ -27,8 +27,8 @@ def test_a_name_that_has_gone_is_reported(internals, monkeypatch):
         internals.find("is_zero")
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_modes_tracers_and_transforms_are_noticed(torch, internals):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_modes_and_transforms_are_noticed(torch, internals):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     seen, x = [], torch.ones(1)
@@ -43,10 +43,23 @@ def test_modes_tracers_and_transforms_are_noticed(torch, internals):
         seen.append([bool(ask()) for ask in asked])
         return x + 1
 
-    look(x), make_fx(look)(x), torch.jit.trace(look, x, check_trace=False), torch.vmap(look)(x)
+    look(x), make_fx(look)(x), torch.vmap(look)(x)
     with torch.autograd.forward_ad.dual_level():
         look(x)
-    assert seen == [[0, 0, 0, 0], [1, 1, 0, 0], [1, 1, 0, 0], [1, 0, 0, 1], [1, 0, 1, 0]]
+    assert seen == [[0, 0, 0, 0], [1, 1, 0, 0], [1, 0, 0, 1], [1, 0, 1, 0]]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_torchscripts_tracer_is_noticed(torch, torchscript, internals):
+    seen = []
+
+    def look(x):
+        asked = internals.is_watched, internals.is_recording, internals.is_tracing
+        seen.append([bool(ask()) for ask in asked])
+        return x + 1
+
+    look(torch.ones(1)), torchscript.trace(look, torch.ones(1), check_trace=False)
+    assert seen == [[0, 0, 0], [1, 1, 1]]
 
 
 def test_no_other_file_uses_torchs_private_names():
