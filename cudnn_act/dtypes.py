@@ -51,18 +51,43 @@ class DType(enum.StrEnum):
         return np.dtype(kind)
 
 
-def refusal(name: str, remedy: str = "x.astype('float32')") -> TypeError:
-    return TypeError(
+class UnsupportedDTypeError(TypeError):
+    """Its message is the problem, a semicolon, and advice for an array that is an input."""
+
+    def as_out(self) -> TypeError:
+        """The same for ``out``, where a converted copy would not help."""
+        problem = str(self).partition(";")[0]
+        return TypeError(f"{problem}; pass an out that has the result's dtype, or omit it")
+
+
+def refusal(name: str, remedy: str) -> TypeError:
+    return UnsupportedDTypeError(
         f"arrays of dtype {name} are not supported, only float16, bfloat16, float32 and float64; "
-        f"pass {'x.real or x.imag' if name.startswith('complex') else remedy}"
+        + remedy
     )
 
 
-def named(name: str) -> DType:
+def advice(name: str, array: str | None, to_float: str = "astype('float32')") -> str:
+    """What to pass in place of an input of this dtype.
+
+    ``array`` is an expression for it that has NumPy's operators and the method ``to_float``. It
+    is None if nothing is known about its library.
+    """
+    if not name.startswith(("int", "uint", "float", "complex")):
+        return "pass an array of real numbers"
+    if array is None:
+        return "convert it in its own library, to float32 or for a condition to bool"
+    if name.startswith("complex"):
+        return f"pass {array}.real or {array}.imag"
+    return f"pass {array}.{to_float}, or for a condition {array} != 0"
+
+
+def named(name: str, array: str | None = "x") -> DType:
+    """``array`` is for the ``advice`` of a refusal."""
     try:
         return DType(name)
     except ValueError:
-        raise refusal(name) from None
+        raise refusal(name, advice(name, array)) from None
 
 
 @functools.lru_cache(maxsize=64)

@@ -61,7 +61,7 @@ def test_unaligned_swapped_read_only_and_mapped_arrays_work(tmp_path):
         *[(np.ones(3, np.longdouble), "astype")] * (np.longdouble().itemsize > 8),
         (np.ones(3, bool), r"bool array.*ca\.where"),
         (np.ma.ones(3), r"x\.filled"),
-        ([1j], r"x\.real"),
+        ([1j], r"np\.asarray\(x\)\.real"),
         (["one"], "not supported"),
         ("one", "must be an array or a number"),
         (None, "must be an array or a number"),

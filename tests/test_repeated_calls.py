@@ -100,6 +100,62 @@ def test_a_replay_on_tensors_is_checked_like_the_first_call(need, monkeypatch):
         ca.relu(x)
 
 
+def outcome(op, *args):
+    try:
+        return op(*args).tolist()
+    except TypeError as error:
+        return str(error)
+
+
+def assert_replays_change_nothing(arrays):
+    """Arrays of one shape and many dtypes, as data and as a condition, on cold and warm ops."""
+    for formula in lambda q: ca.dequantize(q, 1.0), lambda q: ca.where(q, 1.0, 2.0):
+        cold = [outcome(ca.fuse(formula), array) for array in arrays]
+        assert {type(each) for each in cold} == {list, str}
+        warm = ca.fuse(formula)
+        for _ in range(4):
+            assert [outcome(warm, array) for array in arrays] == cold
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|ComplexHalf)")
+def test_a_replay_tells_apart_all_of_torchs_dtypes(need, monkeypatch):
+    """DLPack describes uint1 to uint7 as uint8, and int1 to int7 as int8."""
+    torch = need("torch")
+    dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    tensors = [
+        torch.quantize_per_tensor(torch.ones(4), 1.0, 0, dtype)
+        if str(dtype).startswith("torch.q")
+        else torch.ones(4 * dtype.itemsize, dtype=torch.uint8).view(dtype)
+        for dtype in dtypes
+    ]
+    tensors += [torch._neg_view(torch.ones(4)), torch.ones(4, dtype=torch.complex64).conj()]
+    assert_replays_change_nothing(tensors)
+    x, out = torch.ones(4), torch.zeros(4, dtype=torch.int8)
+    thrice(lambda: ca.quantize(x, 1.0, out=out))
+    with pytest.raises(TypeError, match="int4 are not supported"):
+        ca.quantize(x, 1.0, out=out.view(torch.int4))
+    monkeypatch.setattr(Runner, "launch", None)
+    assert ca.quantize(x, 1.0, out=out).tolist() == [1] * 4
+
+
+def test_a_replay_tells_apart_all_of_numpys_dtypes():
+    kinds = [v for v in vars(ml_dtypes).values() if isinstance(v, type) and np.generic in v.mro()]
+    dtypes = map(np.dtype, [*"?bBhHiIlLefdgFD", ">f2", ">f4", "S1", "V1", "V2", "M8[s]", *kinds])
+    assert_replays_change_nothing([np.ones(4 * t.itemsize, "u1").view(t) for t in dtypes])
+
+
+def test_a_replay_tells_apart_cupys_dtypes(cuda):
+    op = ca.fuse(lambda q: ca.dequantize(q, 1.0))
+    for kind in "u1", "i1", ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2:
+        data = np.array([1, 200]).astype(kind)
+        array = cuda.put(data)
+        assert cuda.get(thrice(lambda array=array: op(array))).tolist() == data.tolist()
+    for kind in "i2", "u2", "?", ml_dtypes.int4, ml_dtypes.float8_e5m2fnuz:
+        with pytest.raises(TypeError, match=r"not supported|bool array"):
+            op(cuda.put(np.ones(2, kind)))
+
+
+@pytest.mark.filterwarnings("ignore:a tuple of arrays")
 def test_a_tuple_of_numbers_is_an_array_and_is_never_replayed_as_another():
     x = np.ones(2)
     for _ in range(3):

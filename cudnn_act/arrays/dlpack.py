@@ -98,7 +98,7 @@ def export(array: Any, **options: int | None) -> Exported:
         tensor, writable = Tensor.from_address(_contents(capsule, b"dltensor")), None
     name = f"{_TYPE_CODES.get(tensor.code, f'code {tensor.code} x ')}{tensor.bits}"
     name = _WHOLE_NAMES.get(tensor.code, name)
-    dtype = dtypes.named(name if tensor.lanes == 1 else f"{name}x{tensor.lanes}")
+    dtype = dtypes.named(name if tensor.lanes == 1 else f"{name}x{tensor.lanes}", None)
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:
         strides = tuple(step * dtype.size for step in tensor.strides[: tensor.ndim])

@@ -33,7 +33,7 @@ class Foreign(Library):
         if write and writable is None:
             raise ValueError(
                 f"out may be read-only: this {type(array).__name__} exports DLPack older than "
-                "1.0, which cannot say; pass a NumPy or CuPy view of it, or omit out"
+                "1.0, which cannot say; omit out, or pass a NumPy or CuPy array"
             )
         if write and not writable:
             raise read_only()
@@ -62,7 +62,7 @@ class Foreign(Library):
         element = np.dtype(interface["typestr"])
         if not element.isnative:
             raise TypeError(f"device arrays must have the native byte order, got {element.str}")
-        dtype = dtypes.DType.BFLOAT16 if element == "V2" else dtypes.from_numpy(element)
+        dtype = dtypes.DType.BFLOAT16 if element == "V2" else dtypes.named(element.name, None)
         shape = tuple(interface["shape"])
         strides = tuple(interface.get("strides") or c_strides(shape, dtype.size))
         pointer, frozen = interface["data"]

@@ -5,9 +5,13 @@ from __future__ import annotations
 import array as standard
 import ctypes
 import functools
+import itertools
+import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +29,9 @@ _NATIVE: dict[np.dtype[np.generic], dtypes.DType] = {}
 #: NumPy reads these where they lie.
 _BUFFERS = (memoryview, standard.array, ctypes.Array)
 _PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__", "__buffer__")
+#: NumPy reads no deeper into nested lists.
+_MOST_AXES = 64
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def can_convert(value: object) -> bool:
@@ -42,8 +49,9 @@ class NumPy(Library):
     def view(self, array: HostArray, write: bool) -> View:
         dtype = _NATIVE.get(array.dtype) if type(array) is np.ndarray else None
         if dtype is None:
+            spelled = "x" if isinstance(array, np.ndarray) else "np.asarray(x)"
             array = _plain(array, write)
-            dtype = dtypes.from_numpy(array.dtype)
+            dtype = dtypes.named(array.dtype.name, spelled)
             _NATIVE[dtype.numpy] = dtype
         if write and not array.flags.writeable:
             raise read_only()
@@ -85,17 +93,57 @@ def _plain(array: object, write: bool) -> HostArray:
 def _converted(value: object) -> HostArray:
     if not isinstance(value, Sequence) or isinstance(value, (*_BUFFERS, bytes, bytearray)):
         return np.asanyarray(value)
+    container, item = type(value).__name__, _array_type_in(value)
+    unreadable = (
+        f"a {container} of arrays that NumPy cannot read is not one array; call the op on each, "
+        "or if their shapes are equal join them with their library's stack function"
+    )
     try:
         converted = np.asarray(value)
-    except (
-        TypeError,
-        RuntimeError,
-    ) as error:  # whose advice is to move the items to the host
-        raise TypeError(
-            f"a {type(value).__name__} of arrays that NumPy cannot read is not one array; join "
-            "them with their library's stack function, or call the op on each"
-        ) from error
-    return converted.astype(np.float64) if converted.dtype.kind in "iuf" else converted
+    except (TypeError, RuntimeError) as error:  # whose advice is to move the items to the host
+        raise TypeError(unreadable) from error
+    except ValueError as error:
+        if item is None:
+            raise
+        raise ValueError(unreadable) from error
+    if item is not None and converted.dtype == object:
+        raise TypeError(unreadable)
+    if converted.dtype.kind in "iuf":
+        converted = converted.astype(np.float64)
+    if item is not None:
+        _warn(
+            f"a {container} of arrays ({item.__name__}) is copied into one {converted.dtype} NumPy "
+            "array, and the op runs once on that; call it for each tensor or array instead, or "
+            "join them first with their library's stack function"
+        )
+    return converted
+
+
+def _array_type_in(sequence: Sequence[object]) -> type | None:
+    """The type of an array that it holds at any depth, or None if it holds none."""
+    items: Sequence[Any] = sequence
+    for _ in range(_MOST_AXES):
+        nested = set()
+        for kind in dict.fromkeys(map(type, items)):
+            if issubclass(kind, np.generic | str | bytes):
+                continue
+            if issubclass(kind, _BUFFERS) or any(hasattr(kind, p) for p in (*_PROTOCOLS, "ndim")):
+                return kind
+            if issubclass(kind, Sequence):
+                nested.add(kind)
+        if not nested:
+            break
+        rows = {id(item): item for item in items if type(item) in nested}
+        items = list(itertools.chain.from_iterable(rows.values()))
+    return None
+
+
+def _warn(message: str) -> None:
+    """Warn at the line that called into this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 LIBRARY = NumPy()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable
 
 import torch
@@ -56,7 +57,10 @@ def _admit(tensor: Tensor, write: bool) -> Tensor:
         raise Detour("torch")
     _device(tensor.device)
     if write and tensor.is_neg():
-        raise ValueError("out is a lazily negated view; pass out.resolve_neg()")
+        raise ValueError(
+            "out is a lazily negated view; write to a copy such as out.resolve_neg(), or omit out "
+            "and pass the result to out.copy_"
+        )
     if write and tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError("out is an inference tensor; write to it in torch.inference_mode()")
     if torch_internals.is_zero(tensor) and not write:
@@ -107,7 +111,7 @@ class Torch(Library):
     # Autograd notices that a saved tensor has changed by this counter alone.
     written = staticmethod(torch.autograd.graph.increment_version)
     constructor = staticmethod(_constructor)
-    reader = Exchange(ORDINARY, _is_plain)
+    reader = Exchange(ORDINARY, _is_plain, lambda tensor: tensor.dtype in _FROM_TORCH)
 
     def view(self, array: Tensor, write: bool) -> View:
         if not (type(array) in ORDINARY and _is_plain(array)):
@@ -140,14 +144,14 @@ class Torch(Library):
         return array.data_ptr(), room, array.dtype, array.shape, array.stride()
 
     def locate(self, array: Tensor) -> object:
-        return array.device
+        return array.device, torch_internals.fake_mode()  # whose uploads are fake too
 
     def upload(self, data: HostArray, beside: Tensor) -> Tensor:
         dtype = TO_TORCH[dtypes.from_numpy(data.dtype)]
         raw = data.view(f"i{data.itemsize}")  # torch takes no bfloat16 from NumPy
         with torch.inference_mode(False):  # or autograd could never save it
             if not beside.is_cuda:
-                return torch.from_numpy(raw).view(dtype)
+                return torch.from_numpy(raw).view(dtype).to(beside.device)  # the CPU, or meta
             device = gpu(beside.get_device())
             with device.borrow([self], (), None) as queue, queue.as_current():
                 return from_dlpack(cupy_arrays.upload(raw, device)).view(dtype)
@@ -197,7 +201,11 @@ def _unsupported(tensor: Tensor) -> TypeError:
 
 def _refusal(dtype: torch.dtype) -> TypeError:
     name = str(dtype).removeprefix("torch.")
-    return dtypes.refusal(name, "x.dequantize()" if name.startswith("q") else "x.float()")
+    if name.startswith("q"):
+        return dtypes.refusal(name, "pass x.dequantize()")
+    if re.fullmatch(r"u?int[1-7]|bits.*|float4.*", name):  # torch itself cannot convert these
+        return dtypes.refusal(name, "take its bytes with x.view(torch.uint8), and decode those")
+    return dtypes.refusal(name, dtypes.advice(name, "x", "float()"))
 
 
 LIBRARY = Torch()

@@ -13,7 +13,7 @@ from cudnn_act.arrays import library_of, numpy_arrays
 from cudnn_act.arrays.base import Detour, Library, Spec, View, c_strides
 from cudnn_act.calls.trace import NUMBER, Constant
 from cudnn_act.devices.base import HOST
-from cudnn_act.dtypes import DType, is_dtype
+from cudnn_act.dtypes import DType, UnsupportedDTypeError, is_dtype
 from cudnn_act.formula.graph import Value, is_numpy_float
 from cudnn_act.memo import Memo
 from cudnn_act.sizes import Shape
@@ -96,7 +96,10 @@ class Arguments:
             if value is None and name != "dy":
                 described.append(None)
             else:
-                pointer, spec, array = library_for(value, name).view(value, name == "out")
+                try:
+                    pointer, spec, array = library_for(value, name).view(value, name == "out")
+                except UnsupportedDTypeError as error:
+                    raise (error.as_out() if name == "out" else error) from None
                 described.append(spec)
                 pointers.append(pointer)
                 arrays.append(array)

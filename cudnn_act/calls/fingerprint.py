@@ -49,7 +49,7 @@ class _Array(_Object):
 class _Exchange(ctypes.Structure):
     """An ``Exchange``, with the function of its table that describes an array. All 0 at first."""
 
-    _fields_ = words("type other_type is_plain describe")
+    _fields_ = words("type other_type is_plain has_known_dtype describe")
 
 
 class _Attributes(ctypes.Structure):
@@ -84,6 +84,7 @@ def admit(reader: Exchange | Attributes) -> None:
         _ATTRIBUTES.read, _ATTRIBUTES.type = id(reader.read), id(reader.type)
     elif describe := dlpack.describer(reader.types[0]):
         _EXCHANGE.describe, _EXCHANGE.is_plain = describe, id(reader.is_plain)
+        _EXCHANGE.has_known_dtype = id(reader.has_known_dtype)
         _EXCHANGE.type, _EXCHANGE.other_type = map(id, reader.types)
 
 
@@ -157,6 +158,12 @@ def _argument() -> Function:
     def integer(row: Word, n: Word | int) -> Word:
         return f.call("PyLong_AsSsize_t", f.call("PyTuple_GetItem", row, n))
 
+    def require(question: Word) -> None:
+        answer = f.call("PyObject_CallOneArg", question, argument)
+        f.call("Py_DecRef", answer, returns="void")
+        with f.when(answer.differs(id(True))):
+            f.leave()
+
     put(Record(_Object, argument).type + place)  # two types lie far further apart than that
     with f.when(argument.equals(id(None))):
         f.leave(1)
@@ -177,13 +184,13 @@ def _argument() -> Function:
         f.leave(1)
     exchange, is_exchanged = _exchange(f, argument)
     with f.when(is_exchanged):
-        answer = f.call("PyObject_CallOneArg", exchange.is_plain, argument)
-        f.call("Py_DecRef", answer, returns="void")
-        with f.when(answer.equals(id(True))):
-            tensor = _described(f, exchange, argument)
-            put(tensor.at("device_type").load(), tensor.at("ndim").load())  # each with what follows
-            start = tensor.data + tensor.byte_offset
-            finish_array(start, tensor.ndim, lambda n: (tensor.shape[n], tensor.strides[n]))
+        require(exchange.is_plain)
+        tensor = _described(f, exchange, argument)
+        with f.when(tensor.bits.equals(8)):
+            require(exchange.has_known_dtype)
+        put(tensor.at("device_type").load(), tensor.at("ndim").load())  # each with what follows
+        start = tensor.data + tensor.byte_offset
+        finish_array(start, tensor.ndim, lambda n: (tensor.shape[n], tensor.strides[n]))
     attributes = Record(_Attributes, f.address_of(_ATTRIBUTES))
     with f.when(Record(_Object, argument).type.equals(attributes.type)):
         f.call("Py_DecRef", found.held, returns="void")

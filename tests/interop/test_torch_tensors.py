@@ -187,7 +187,9 @@ def test_a_tensor_without_plain_float_memory_is_refused(torch, make, remedy):
     ca.relu.backward(other, other, out=other)
     with pytest.raises(TypeError, match=remedy):
         ca.relu(bad, out=good)
-    with pytest.raises(TypeError, match=remedy):
+    # A converted copy would be of no use as out.
+    converts = any(word in remedy for word in ("dequantize", "int32", "real"))
+    with pytest.raises(TypeError, match="an out that has the result's" if converts else remedy):
         ca.relu(good, out=bad)
     with pytest.raises(TypeError, match=remedy):
         ca.relu.backward(bad, good, out=good)

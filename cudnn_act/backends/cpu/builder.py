@@ -104,8 +104,9 @@ class Record:
 
     def __getattr__(self, name: str) -> Word:
         field, at = getattr(self._layout, name), self.at(name)
-        if field.size == 4:
-            return at.function.value(f"zext i32 {at.load('i32')} to i64")
+        if field.size in (1, 4):
+            kind = f"i{8 * field.size}"
+            return at.function.value(f"zext {kind} {at.load(kind)} to i64")
         return at.load() if field.size == 8 else at
 
 
