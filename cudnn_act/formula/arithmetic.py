@@ -67,16 +67,38 @@ def binade(x: Real) -> Value:
     return apply("from_bits", integer("iand", bits, form.to_bits(math.inf)))
 
 
-def biased_exponent(bits: Value) -> Value:
-    """That of a positive number, as a float."""
+def biased_exponent(bits: Value, less: int = 0) -> Value:
+    """That of a positive number, as a float. Subtracting ``less`` from it costs nothing."""
     form = precision()
     shifter = 2.0**form.mantissa
     moved = integer("ior", integer("shr", bits, form.mantissa), form.to_bits(shifter))
-    return apply("from_bits", moved) - shifter
+    return apply("from_bits", moved) - (shifter + less)
 
 
 def power_of_two(biased: Value) -> Value:
     return apply("from_bits", integer("shl", biased, precision().mantissa))
+
+
+def normalise(x: Value) -> tuple[Value, Value]:
+    """``m`` and ``k`` for ``x = m * 2**k``, exactly. For 0, infinities and NaN, ``m`` is ``x``.
+
+    ``|m|`` is from 1 to 2, but up to 4 for the largest numbers and below 1 for subnormal ones.
+    """
+    form = precision()
+    unit = apply("to_bits", binade(at_most(abs(x), 1 / form.smallest_normal)))
+    inverse = apply("from_bits", integer("isub", 2 * form.to_bits(1.0), unit))
+    return x * inverse, biased_exponent(unit, less=form.bias)
+
+
+def scale(x: Value, k: Value) -> Value:
+    """``x * 2**k`` for a whole ``k``, which counts as at most 252 in size (2044 in float64)."""
+    form = precision()
+    reach = 2.0 * (form.bias - 1)
+    # The addition leaves the sum of two biased exponents in the low bits.
+    shifted = at_most(at_least(k, -reach), reach) + (1.5 * 2.0**form.mantissa + 2 * form.bias)
+    both = apply("to_bits", shifted)
+    half = integer("shr", both, 1)
+    return x * power_of_two(half) * power_of_two(integer("isub", both, half))
 
 
 def polynomial(x: Value, terms: Sequence[float]) -> Value:

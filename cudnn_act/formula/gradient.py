@@ -3,6 +3,8 @@
 Ops state their own derivatives (``with_derivative``), because differentiating range reductions
 and bit tricks gives nonsense. A gradient carries the condition under which it is live and is
 selected by it, never multiplied, so an infinity in a branch not taken cannot become a NaN.
+A partial derivative that is a product of powers takes the gradient as one more factor, so that it
+cannot overflow on the way (``monomials.py``).
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-from cudnn_act.formula import elementary
+from cudnn_act.formula import monomials, powers
 from cudnn_act.formula.graph import (
     TRANSPARENT,
     Partials,
@@ -32,6 +34,7 @@ from cudnn_act.formula.graph import (
     where,
     with_derivative,
 )
+from cudnn_act.formula.monomials import Factor, Monomial, power_of
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import Kind
 
@@ -122,20 +125,29 @@ def sign(x: Value) -> Value:
     return where(x > 0, 1.0, where(x < 0, -1.0, where(x == 0, 0.0, x)))
 
 
-def _inverse(x: Value) -> Value:
-    return 1 / x
+def power(base: Value, exponent: Value) -> Value:
+    """``base ** exponent`` with its derivatives. A small constant integer is multiplied out."""
+    if is_constant(exponent, 1.0):
+        return base
+    if exponent.op == "const" and exponent.attr.is_integer() and 0 < abs(exponent.attr) <= 64:
+        count = int(exponent.attr)
+        result = powers.multiplied(base if count > 0 else 1 / base, abs(count))
+        return with_derivative(result, Closure(_power_partials, (count,), precision()), base)
+    if (whole := opaque("pow", base, exponent)) is not None:
+        return whole
+    return with_derivative(powers.pow(base, exponent), _power_partials, base, exponent)
 
 
-def log(x: Value) -> Value:
-    """The logarithm with its derivative, which that of a power needs."""
-    return with_derivative(elementary.log(x), _inverse, x)
+def _power_partials(base: Value, exponent: Real) -> Stated:
+    return monomials.partials(power_of(base, exponent))
 
 
 #: Partial derivatives of the primitives that operators record, from the result and arguments.
-_PARTIALS: dict[str, Callable[..., tuple[Real, ...]]] = {
+_PARTIALS: dict[str, Callable[..., tuple[Real | Monomial, ...]]] = {
     "add": lambda y, a, b: (1.0, 1.0),
     "sub": lambda y, a, b: (1.0, -1.0),
     "mul": lambda y, a, b: (b, a),
+    "div": lambda y, a, b: monomials.partials(Monomial(1.0, (Factor(a), Factor(b, -1)))),
     "fma": lambda y, a, b, c: (b, a, 1.0),
     "neg": lambda y, a: (-1.0,),
     "abs": lambda y, a: (sign(a),),
@@ -165,7 +177,9 @@ def moving(args: Sequence[object], tangents: Sequence[object]) -> tuple[list[obj
 def directional(result: Value, tag: int) -> Value:
     """The derivative of ``result`` as the arguments with this tag move at their tangents' rates."""
     flows = _flows([(result, real(1.0))], lambda node: node.op == "alias" and node.attr == tag)
-    terms = [flow._replace(value=flow.value * node.args[1]).settled() for node, flow in flows]
+    terms = [
+        flow._replace(value=_times(node.args[1], flow.value)).settled() for node, flow in flows
+    ]
     rate = functools.reduce(operator.add, terms) if terms else real(0.0)
     # A slope may be an op. Whether that took its short form would depend on the call around it.
     return current().node("alias", Kind.REAL, (rate,)) if rate.op == "op" else uncast(rate)
@@ -222,11 +236,6 @@ def _pull_back(node: Value, flow: _Flow, active: set[int]) -> Iterator[tuple[Val
         condition, a, b = args
         yield a, flow.only(condition)
         yield b, flow.only(~condition)
-    elif node.op == "div":  # not through 1 / b, which overflows for a subnormal b
-        a, b = args
-        share = flow.value / b
-        yield a, flow._replace(value=share)
-        yield b, flow._replace(value=-share * node)
     else:
         if node.op == "call":
             stated = node.attr(*args)
@@ -242,7 +251,9 @@ def _pull_back(node: Value, flow: _Flow, active: set[int]) -> Iterator[tuple[Val
                 partial = arg.attr(arg) if arg.op == "call" else f"{node.op} has no derivative"  # noqa: PLW2901
             if isinstance(partial, str):
                 raise TypeError(partial)
-            if not is_constant(slope := real(partial), 0.0):
+            if isinstance(partial, Monomial):
+                yield arg, flow._replace(value=partial.times(flow.value))
+            elif not is_constant(slope := real(partial), 0.0):
                 yield arg, _scale(flow, slope, stated=node.op not in ("mul", "fma"))
 
 
@@ -251,4 +262,10 @@ def _scale(flow: _Flow, partial: Value, *, stated: bool) -> _Flow:
     if stated and partial.op == "select" and is_constant(partial.args[1], 0.0):
         flat, _, slope = partial.args
         return _scale(flow.only(~flat), slope, stated=True)
-    return flow._replace(value=flow.value * partial)
+    return flow._replace(value=_times(flow.value, partial) if stated else flow.value * partial)
+
+
+def _times(value: Value, slope: Value) -> Value:
+    """``value * slope``. If the slope is a monomial, it need not be in range by itself."""
+    monomial = Monomial.of(slope)
+    return value * slope if monomial is None else monomial.times(value)

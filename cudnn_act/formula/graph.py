@@ -10,13 +10,17 @@ import contextlib
 import numbers
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from cudnn_act.dtypes import DType, refusal
+from cudnn_act.errors import TooLargeError
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import RESULT_KIND, Kind, meaning
+
+if TYPE_CHECKING:
+    from cudnn_act.formula.monomials import Monomial
 
 #: A fused GELU takes about 40 nodes. Compile time grows faster than linearly past this size.
 MAX_NODES = 20_000
@@ -28,7 +32,7 @@ TRANSPARENT = ("call", "alias", "op", "cast")
 Real: TypeAlias = "Value | float"
 Partials: TypeAlias = "Real | tuple[Real, ...]"
 #: What a rule gives: partial derivatives, or in place of one the reason why there is none.
-Stated: TypeAlias = "Real | str | tuple[Real | str, ...]"
+Stated: TypeAlias = "Real | Monomial | str | tuple[Real | Monomial | str, ...]"
 
 _active: ContextVar[Graph | None] = ContextVar("graph", default=None)
 
@@ -117,7 +121,7 @@ class Graph:
         key = (op, kind, identity, *(arg.index for arg in args))
         if key not in self._shared:
             if len(self.nodes) >= self.limit:
-                raise ValueError(
+                raise TooLargeError(
                     f"the expression has more than {self.limit} primitive operations; "
                     "split it into several fused functions"
                 )
@@ -210,15 +214,9 @@ class Value:
         return real(base) ** self
 
     def __pow__(self, exponent: Real) -> Value:
-        from cudnn_act.formula import powers  # which is itself written with values
+        from cudnn_act.formula import gradient  # which is itself written with values
 
-        base, power = real(self), real(exponent)
-        if not (power.op == "const" and power.attr.is_integer() and 0 < abs(power.attr) <= 64):
-            return powers.power(base, power)
-        result = base = base if power.attr > 0 else 1 / base
-        for digit in f"{int(abs(power.attr)):b}"[1:]:
-            result = result * result * base if digit == "1" else result * result
-        return result
+        return gradient.power(real(self), real(exponent))
 
     def __index__(self) -> int:
         if self.leaves:
@@ -287,6 +285,11 @@ def dtype_of(value: Value) -> DType:
     return dtype
 
 
+def _name_of(value: Value) -> str:
+    """That of the parameter, if the value is an array as it was passed."""
+    return value.graph.leaves[value.attr].name if value.op == "input" else "x"
+
+
 def _own(value: Value) -> Value:
     if value.graph is not current():
         raise TypeError("a traced value of another @fuse call was used; pass it as an argument")
@@ -302,9 +305,10 @@ def real(value: object) -> Value:
         if value.kind is Kind.BITS and value.op == "cast":
             raise TypeError("what quantize gives can only be a result, or be passed to dequantize")
         if value.kind is Kind.BITS:
-            raise refusal(dtype_of(value), "x.astype('float32'), or use ca.dequantize")
+            remedy = f"write ca.dequantize({_name_of(value)}, 1.0) for its values as floats"
+            raise refusal(dtype_of(value), remedy)
         if value.op == "input":
-            name = graph.leaves[value.attr].name
+            name = _name_of(value)
             raise TypeError(
                 f"{name} is a bool array, which can only be a condition; "
                 f"write ca.where({name}, a, b), or convert it to a float dtype"
@@ -339,6 +343,12 @@ def truth(value: object) -> Value:
     ):
         one = apply("to_bits", real(1.0))
         return apply("from_bits", apply("ior", _own(value), one)) != 1
+    if isinstance(value, Value) and value.kind is Kind.BITS and value.op == "input":
+        name = _name_of(_own(value))
+        raise TypeError(
+            f"{name} has dtype {dtype_of(value)}, but a condition must be a comparison or a bool "
+            f"array; pass `{name} != 0` in the call, in place of {name}"
+        )
     real(value)  # a captured array has a better message than the one below
     raise TypeError("a condition must be a comparison or a bool array, such as `x != 0`")
 

@@ -5,24 +5,33 @@ from __future__ import annotations
 import math
 
 from cudnn_act.formula import coefficients
-from cudnn_act.formula.arithmetic import copy_sign, polynomial, reciprocal
-from cudnn_act.formula.elementary import exp_of_product, fitted, ln2, significand
-from cudnn_act.formula.gradient import log, opaque
-from cudnn_act.formula.graph import Real, Value, apply, fma, where, with_derivative
+from cudnn_act.formula.arithmetic import at_most, copy_sign, polynomial, reciprocal
+from cudnn_act.formula.elementary import exp_of_product, fitted, ln2, log, significand
+from cudnn_act.formula.graph import Value, apply, fma, precision, where
 from cudnn_act.formula.trigonometric import single_only
 
 
-def power(base: Value, exponent: Value) -> Value:
-    if (whole := opaque("pow", base, exponent)) is not None:
-        return whole
-    return with_derivative(pow(base, exponent), _partials, base, exponent)
+def multiplied(base: Value, count: int) -> Value:
+    """``base ** count`` for a positive integer, by repeated squaring."""
+    result = base
+    for digit in f"{count:b}"[1:]:
+        result = result * result * base if digit == "1" else result * result
+    return result
 
 
-def _partials(base: Value, exponent: Value) -> tuple[Real, ...]:
-    return (
-        where(exponent == 0, 0.0, exponent * base ** (exponent - 1)),
-        where((base == 0) & (exponent >= 0), 0.0, power(base, exponent) * log(base)),
-    )
+def in_quarters(x: Value, y: Value) -> tuple[Value, Value]:
+    """``first`` and ``rest`` for ``x ** y = first * rest**3``, even if that is out of range.
+
+    If it is a normal number, ``rest`` is 1. Otherwise both have the size of its fourth root.
+    """
+    form, a = precision(), abs(x)
+    logarithm = y * log(a)
+    lowest, highest = math.log(form.smallest_normal), math.log(form.largest) - 2.0**-14
+    is_finite = (a > 0) & (a < math.inf) & (abs(y) < math.inf)
+    is_far = is_finite & ((logarithm < lowest) | (logarithm > highest))
+    size = pow(a, where(is_far, 0.25 * y, y))
+    root = at_most(size, form.largest)  # kept finite, so that its product with 0 is 0
+    return _signed(where(is_far, root, size), x, y), where(is_far, root, 1.0)
 
 
 def _logarithm(x: Value) -> tuple[Value, Value]:
@@ -51,6 +60,11 @@ def pow(x: Value, y: Value) -> Value:
         where(rough < 0, 0.0, rough * math.inf),
     )
     size = where((y == 0) | (a == 1) & ((x > 0) | (y == y)), 1.0, size)
+    return _signed(size, x, y)
+
+
+def _signed(size: Value, x: Value, y: Value) -> Value:
+    """``size`` with the sign of ``x ** y``, or NaN if that is not a real number."""
     whole, half = apply("rint", y) == y, y * 0.5
     # Not a choice between the signed and the plain size, which PoCL 3 miscompiles for AVX-512.
     signed = copy_sign(abs(size), where(whole & (apply("rint", half) != half), x, 1.0))

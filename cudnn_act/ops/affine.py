@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from cudnn_act.formula.channels import along
-from cudnn_act.formula.graph import Value, fma, where
+from cudnn_act.formula.graph import Value, fma, real, where
 from cudnn_act.formula.parameters import Finite
 from cudnn_act.formula.trigonometric import sine_and_cosine
 from cudnn_act.ops.blocks import minimum
-from cudnn_act.ops.define import builtin, derivative_of
+from cudnn_act.ops.define import builtin, derivative_of, differentiable
 from cudnn_act.ops.maths import expm1, natural_exp, reciprocal
 from cudnn_act.ops.piecewise import safe_to_scale
 
@@ -62,6 +62,18 @@ def _(x: Value) -> Value:
     return fma(_sine_squared(x), -4.0, 2.0)
 
 
+@differentiable
+def _height(beta: Value) -> Value:
+    return real(reciprocal(beta))
+
+
+# The square is taken once per channel. The slope of ``reciprocal`` would guard its range at every
+# element, and the gradient of snake would no longer keep up with a GPU's memory.
+@derivative_of(_height)
+def _(beta: Value) -> Value:
+    return -(_height(beta) ** 2)
+
+
 @builtin
 def snake(x: Value, alpha: Value, beta: Value | None = None, axis: int = 1) -> Value:
     """``x + sin(alpha * x) ** 2 / (beta + 1e-9)``, with channel arrays.
@@ -72,7 +84,7 @@ def snake(x: Value, alpha: Value, beta: Value | None = None, axis: int = 1) -> V
     array([[1.70807342, 1.41341091]])
     """
     alpha = along(alpha, x, axis, "alpha")
-    height = reciprocal((alpha if beta is None else along(beta, x, axis, "beta")) + 1e-9)
+    height = _height((alpha if beta is None else along(beta, x, axis, "beta")) + 1e-9)
     angle = alpha * x
     is_lost = (abs(angle) == math.inf) | (abs(x) == math.inf)  # any ripple vanishes beside x
     return fma(_sine_squared(where(is_lost, 0.0, angle)), height, x)

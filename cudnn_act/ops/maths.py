@@ -12,6 +12,7 @@ from cudnn_act.formula import (
     elementary,
     gradient,
     hyperbolic,
+    monomials,
     trigonometric,
 )
 from cudnn_act.formula.arithmetic import at_least, at_most, polynomial
@@ -47,6 +48,10 @@ def _flat(x: Value) -> float:
     return 0.0
 
 
+def _power_slope(power: float) -> Function:
+    return lambda x: monomials.power_of(x, power - 1, power).record()
+
+
 @differentiable
 def natural_exp(x: Value) -> Value:
     return elementary.exp(x)
@@ -64,6 +69,10 @@ def _expm1(x: Value) -> Value:
 def _log1p(x: Value) -> Value:
     u = 1 + x
     return elementary.log(u, correction=(x - (u - 1)) / u)  # what rounding `u` lost
+
+
+def _log1p_slope(x: Value) -> Value:
+    return monomials.power_of(1 + x, -1).record()
 
 
 def _erf(x: Value) -> Value:
@@ -145,16 +154,12 @@ sign = _function("sign", "-1, 0 or 1, and NaN for NaN.", gradient.sign, _flat)
 floor = _function("floor", "The largest integer not above ``x``.", "floor", _flat)
 ceil = _function("ceil", "The smallest integer not below ``x``.", "ceil", _flat)
 round = _function("round", "The nearest integer, and the even one for a tie.", "rint", _flat)
-sqrt: Op = _function("sqrt", "The square root.", "sqrt", lambda x: 0.5 / sqrt(x))
-rsqrt: Op = _function(
-    "rsqrt", "``1 / sqrt(x)``.", lambda x: 1 / sqrt(x), lambda x: -0.5 * rsqrt(x) ** 3
-)
-reciprocal: Op = _function(
-    "reciprocal", "``1 / x``.", lambda x: 1 / x, lambda x: -(reciprocal(x) ** 2)
-)
+sqrt: Op = _function("sqrt", "The square root.", "sqrt", _power_slope(0.5))
+rsqrt: Op = _function("rsqrt", "``1 / sqrt(x)``.", lambda x: 1 / sqrt(x), _power_slope(-0.5))
+reciprocal: Op = _function("reciprocal", "``1 / x``.", lambda x: 1 / x, _power_slope(-1))
 expm1 = _function("expm1", "``exp(x) - 1``, accurate near 0.", _expm1, natural_exp)
-log = _function("log", "The natural logarithm.", gradient.log, None)
-log1p = _function("log1p", "``log(1 + x)``, accurate near 0.", _log1p, lambda x: 1 / (1 + x))
+log = _function("log", "The natural logarithm.", monomials.log, None)
+log1p = _function("log1p", "``log(1 + x)``, accurate near 0.", _log1p, _log1p_slope)
 erf = _function("erf", "The error function.", _erf, _erf_slope)
 
 # The last number is the bound in float32, in ULP, which `make accuracy` checks on every input.
