@@ -149,6 +149,8 @@ class ActivationDescriptor(FixedOp[Owner[int] | None]):
     ) -> Any:
         """The gradient for ``x``. Given the forward result ``y``, a native mode uses cuDNN.
 
+        ELU does so only with ``alpha=1``, because cuDNN takes its slope from the sign of ``y``.
+
         If ``x`` is None, or has been overwritten by ``y``, the gradient comes from ``y`` alone.
         Only some modes allow that, and it is only as accurate as ``y`` is.
 

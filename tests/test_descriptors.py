@@ -225,6 +225,70 @@ def test_a_gradient_goes_to_cudnn_only_when_given_y(machine, libcudnn):
     assert names == ["cudnnActivationForward", "wide", "wide", "cudnnActivationBackward"]
 
 
+@pytest.mark.parametrize(
+    ("alpha", "want"), [(0.0, [0, 0, 1]), (-0.5, [-0.068, -0.303, 1]), (0.5, [0.068, 0.303, 1])]
+)
+def test_elus_gradient_for_any_sign_of_alpha(rig, alpha, want):
+    x, dy = rig.put(np.float32([-2, -0.5, 1])), rig.put(np.ones(3, "f4"))
+    act, usual = ca.ActivationDescriptor("elu", alpha), ca.ActivationDescriptor("elu")
+    y = act(x)
+    for _ in range(3):  # neither the plan nor the replay of another alpha may be taken
+        usual.backward(dy, x, y)
+        for got in (
+            act.backward(dy, x, y),
+            ca.elu.backward(dy, x, alpha),
+            compat.activation_backward(x, y, dy, compat.CUDNN_ACTIVATION_ELU, alpha),
+            *([act.backward(dy, None, y)] if alpha >= 0 else []),
+        ):
+            np.testing.assert_allclose(rig.get(got), want, atol=5e-4)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("alpha", [1.0, 0.5, 3.0, 1e-9, 1e-44, 1e5, -0.0])
+def test_elus_gradient_where_its_result_rounds_to_zero_or_overflows(cuda, dtype, alpha):
+    host, act = np.array([-4, -1e-7, -1e-20, -0.0, 0, 1], dtype), ca.ActivationDescriptor(4, alpha)
+    x, dy = cuda.put(host), cuda.put(np.full(6, 0.5, dtype))
+    want = 0.5 * np.where(host > 0, 1, alpha * np.exp(host.astype("f8")))
+    got, info = cuda.get(act.backward(dy, x, act(x))), np.finfo(dtype)
+    np.testing.assert_allclose(got, want, rtol=64 * info.eps, atol=info.smallest_subnormal)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "alpha"), [("f4", 0), ("f8", -0.5), ("f4", 1e-44), ("f2", 1e-6), ("f2", 1e5)]
+)
+def test_naming_cudnn_for_an_elu_gradient_that_it_gets_wrong_is_an_error(
+    cuda, libcudnn, dtype, alpha
+):
+    x, act = cuda.put(X.astype(dtype)), ca.ActivationDescriptor("elu", alpha)
+    assert act.explain(x).backend == "cudnn"
+    y, complaint = act(x, backend="cudnn"), "from the sign of the result.*use backend='cuda'"
+    with pytest.raises(ValueError, match=complaint):
+        act.backward(x, x, y, backend="cudnn")
+    with pytest.raises(ValueError, match=complaint):
+        ca.elu.backward(x, x, alpha, backend="cudnn")
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("alpha", [1, 0.5, 0, -0.5])
+def test_elus_gradient_goes_to_cudnn_only_for_an_alpha_of_one(machine, libcudnn, alpha):
+    from tests.rigs import CudaRig
+
+    act, x = ca.ActivationDescriptor("elu", alpha), CudaRig().put(X)
+    act.backward(x, x, act(x), blend=(2, 0))
+    gradient = "cudnnActivationBackward" if alpha == 1 else "wide"
+    assert [name for name, _, _ in machine.launches] == ["cudnnActivationForward", gradient]
+
+
+@pytest.mark.simulated
+def test_the_simulated_elu_has_the_flaws_of_cudnns(machine, libcudnn):
+    from tests.rigs import CudaRig
+
+    rig, x = CudaRig(), np.float32([-1e-6, -1e-9, 0])
+    assert 0.005 < abs(rig.run(ca.elu, x, backend="cudnn")[0] / -1e-6 - 1) < 0.05
+    slopes = rig.run(ca.elu.backward, np.ones_like(x), x, 0.5, backend="cudnn")
+    np.testing.assert_allclose(slopes, [0.5, 1, 1], rtol=1e-5)
+
+
 def test_each_thread_has_a_cudnn_handle_of_its_own(cuda, libcudnn):
     from cudnn_act.backends.cudnn.resources import handle
 

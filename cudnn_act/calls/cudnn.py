@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
-from cudnn_act.backends.base import Task
+from cudnn_act.backends.base import Native, Task
 from cudnn_act.backends.layout import Layout, collapse
 from cudnn_act.calls import dispatch
 from cudnn_act.calls.call import Call
 from cudnn_act.calls.recipe import Step
+from cudnn_act.dtypes import DType
 
 _X = 0  # the slot of an activation's input
 
@@ -30,7 +32,10 @@ def plan(
         if dy is not None and y is None and named is None:
             return "cuDNN's gradient needs the forward result, which was not given"
         arrays = layout(_X) if dy is None else layout(y or _X, dy, _X)
-        return dispatch.cudnn().refusal(arrays, call.device)
+        if reason := dispatch.cudnn().refusal(arrays, call.device):
+            return reason
+        alpha = call.request.alpha
+        return None if alpha is None else _against_elu(alpha, call.arrays[_X].dtype, bool(named))
 
     choice = dispatch.choose(call.device, named, refusal, dry=call.request.dry)
     if choice.name != "cudnn":
@@ -45,6 +50,35 @@ def plan(
         y = call.allocate(call.results[0])
         first = [_step(call, layout(_X, output=y), blends=False)]
     return choice, [*first, _step(call, layout(y, dy, _X), blends)]
+
+
+def deciding_alpha(
+    native: Native | None, numbers: Sequence[object], backend: object, has_y: bool
+) -> float | None:
+    """The ``Request.alpha`` of a gradient. Other calls leave it out, and share one plan."""
+    if native and native.mode == "elu" and numbers:
+        offered = backend is None and (has_y or native.from_result)
+        if offered or backend == "cudnn":
+            return cast("float", numbers[-1])
+    return None
+
+
+def _against_elu(alpha: float, dtype: DType, is_named: bool) -> str | None:
+    """cuDNN's slope is 1 where ``y >= 0``, and otherwise ``y + alpha``. It never looks at ``x``.
+
+    That needs a negative, finite ``y`` for a negative ``x``. At and just below 0, ``y`` is 0 for
+    any alpha, so the slope there is right for an alpha of 1 alone. A caller who names cuDNN
+    accepts its slope at the kink.
+    """
+    least = 2.0 ** (1 - dtype.bias)
+    if not least <= alpha <= dtype.largest:
+        return (
+            "cuDNN takes ELU's slope from the sign of the result, which in "
+            f"{dtype} needs an alpha from {least:.2g} to {dtype.largest:.5g}, got {alpha}"
+        )
+    if alpha != 1 and not is_named:
+        return "cuDNN gives ELU the slope 1 at and just below 0, where it is alpha"
+    return None
 
 
 def _step(call: Call, layout: Layout, blends: bool) -> Step:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cudnn_act.arrays.base import Detour
-from cudnn_act.calls import replay
+from cudnn_act.calls import cudnn, replay
 from cudnn_act.calls.arguments import Abstract, Arguments
 from cudnn_act.calls.backward import plan_backward
 from cudnn_act.calls.call import Call
@@ -140,7 +140,10 @@ class Operation:
                 route, options = _ROUTES[detour.framework](), Options(out, stream, backend)
                 wrt = tuple(map(str, names)) if several else names[0]
                 return _scaled(route.backward(self, dy, values, wrt, options), blend)
-            request = backend, names, blend and _blending(blend, arguments, *outs), dys is not None
+            native = self.definition.native
+            alpha = cudnn.deciding_alpha(native, arguments.numbers, backend, y is not None)
+            reads = blend and _blending(blend, arguments, *outs)
+            request = backend, names, reads, dys is not None, False, alpha
             call = backend, blend, values, dy, y, out, wrt
             found = self._check(_prepare_backward, request, arguments, call, several)
         elif type(found) is not list:

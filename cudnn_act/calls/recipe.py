@@ -26,6 +26,8 @@ class Request(NamedTuple):
     tuples: bool = False
     #: Nothing will run, so the backend may be absent or belong to another device.
     dry: bool = False
+    #: ELU's alpha, in a request for a gradient that cuDNN might take. Its value decides that.
+    alpha: float | None = None
 
 
 class Step(NamedTuple):

@@ -17,15 +17,16 @@ _FORWARD = {
     1: lambda x, c: np.maximum(x, 0),
     2: lambda x, c: np.tanh(x),
     3: lambda x, c: np.minimum(np.maximum(x, 0), c),
-    4: lambda x, c: np.where(x > 0, x, c * np.expm1(x)),
+    4: lambda x, c: np.where(x > 0, x, c * (np.exp(x) - 1)),  # without expm1, so it cancels near 0
 }
-#: Which of x and y a real mode reads is not documented, so here each depends on their order.
+#: In the kernels of cuDNN 9.19, all but clipped ReLU work from y. What that one reads is unknown,
+#: so here it depends on both, and shows if they are swapped.
 _SLOPE = {
     0: lambda x, y, c: y * (1 - y),
-    1: lambda x, y, c: (x > 0) & (y > 0),
+    1: lambda x, y, c: y > 0,
     2: lambda x, y, c: 1 - y * y,
     3: lambda x, y, c: (y > 0) & (x <= c),  # 1 at the ceiling, as was reported of cuDNN 7.4
-    4: lambda x, y, c: np.where(x > 0, 1, y + c),
+    4: lambda x, y, c: np.where(y >= 0, 1, y + c),
 }
 
 
@@ -46,7 +47,8 @@ class StandIn:
 
         def compute(x):
             hidden = mode in (1, 3) and not propagate
-            return _FORWARD[mode](np.where(np.isnan(x), 0, x) if hidden else x, coefficient)
+            x = np.where(np.isnan(x), 0, x) if hidden else x
+            return _FORWARD[mode](x, x.dtype.type(coefficient))
 
         self._launch("cudnnActivationForward", handle, alpha, beta, compute, (xd, x), (yd, y))
 
@@ -55,7 +57,7 @@ class StandIn:
         y, dy, x, beta, dx = rest[0:2], rest[2:4], rest[4:6], rest[6], rest[7:9]
 
         def compute(y, dy, x):
-            return dy * _SLOPE[mode](x, y, coefficient)
+            return dy * _SLOPE[mode](x, y, y.dtype.type(coefficient))
 
         self._launch("cudnnActivationBackward", handle, alpha, beta, compute, y, dy, x, dx)
 
@@ -84,10 +86,12 @@ class StandIn:
         scalar = c_double if out.dtype == np.float64 else ctypes.c_float
         alpha, beta = (scalar.from_address(factor).value for factor in (alpha, beta))
 
+        arithmetic = np.promote_types(out.dtype, np.float32)
+
         def action():
             with np.errstate(all="ignore"):
-                result = alpha * compute(*(array.astype(np.float64) for array in inputs))
-                out[:] = result + beta * out if beta else result
+                result = alpha * compute(*(array.astype(arithmetic) for array in inputs))
+                out[:] = result + beta * out.astype(arithmetic) if beta else result
 
         MACHINE.launch(name, state["stream"], [address for _, address in tensors], action)
 
