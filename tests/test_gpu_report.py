@@ -167,6 +167,51 @@ def test_the_sanitizers_log_decides_its_stage(setting, log, verdict):
     assert verdict in summary("sanitizer", {**result, "seconds": 0}, 1000)
 
 
+#: A pytest plugin that keeps the source of each kernel that the simulated device loads.
+KEEP_SOURCES = """
+import pathlib, pytest
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    from tests.simulator import kernels
+
+    (tool,) = {"memcheck", "racecheck"} & set(config.getoption("-m").split())
+    build = kernels.build
+
+    def keeping(source, *rest):
+        with pathlib.Path(__file__).with_name(tool).open("a") as file:
+            file.write(source + chr(0))
+        return build(source, *rest)
+
+    kernels.build = keeping
+"""
+
+
+@pytest.mark.simulated
+def test_the_sanitizer_watches_every_skeleton(setting, monkeypatch):
+    """A rehearsal runs a part of the real selection, so what it reaches is reached on a GPU."""
+    (setting.scratch / "keep_sources.py").write_text(KEEP_SOURCES)
+    monkeypatch.setenv("PYTHONPATH", str(setting.scratch), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_PLUGINS", "keep_sources")
+    assert suites.sanitizer(setting)["problems"] == []
+    skeletons = {p.name: p.read_text() for p in (ROOT / "cudnn_act/backends/cuda").glob("*.cu")}
+    sharing = {name for name, text in skeletons.items() if "__shared__" in text}
+    assert sharing >= {"summing.cu", "tiled.cu"}
+    for tool, wanted in ("memcheck", set(skeletons)), ("racecheck", sharing):
+        sources = (setting.scratch / tool).read_text().split("\0")
+        assert {name for name in wanted if any(skeletons[name] in s for s in sources)} == wanted
+        tiled = [source for source in sources if skeletons["tiled.cu"] in source]
+        assert {"WOVEN = true" in source for source in tiled} == {True, False}
+
+
+def test_the_tests_are_collected_without_xdist():
+    files = [str(p) for p in (ROOT / "tests").rglob("test_*.py") if "xdist" in p.read_text("utf-8")]
+    options = ("-q", "--collect-only", "-p", "no:xdist", "-p", "no:cacheprovider")
+    done = run(sys.executable, "-m", "pytest", *options, "-m", "platforms", *files)
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert "test_platforms.py::" in done.stdout
+
+
 def aborts(bench):
     yield {"op": "first"}
     os.abort()

@@ -94,6 +94,7 @@ def test_random_layouts_and_broadcasts(rig, data, shape):
     second.assert_holds(b)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_every_head_and_tail(rig, dtype):
     for count in [*range(20), 31, 32, 33, 127, 129, 2047, 2049]:
@@ -113,6 +114,7 @@ def test_arrays_large_enough_for_unrolled_tiles_threads_and_streaming_stores(rig
     out.assert_holds(np.where(x > 1, x, 0))
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("channels_last", [False, True], ids=["NCHW", "NHWC"])
 @pytest.mark.parametrize(
     "shape",
@@ -130,6 +132,7 @@ def test_channel_arrays(rig, shape, channels_last):
         out.assert_holds(block(x, *spread, skip))
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("width", [8, 3420, 3421, 11008])
 def test_halves_of_a_projection(rig, width):
     h = normal((5, 2 * width), np.float16)
@@ -147,6 +150,8 @@ def test_a_slice_and_a_zero_stride_view_act_as_their_copies(rig):
     assert_same_bits(rig.run(ca.celu, sliced), ca.celu(sliced.copy()))
 
 
+@pytest.mark.memcheck
+@pytest.mark.racecheck
 def test_many_broadcast_arrays_of_many_axes_and_a_summed_gradient(rig):
     rng, names = np.random.default_rng(0), ", ".join(f"x{n}" for n in range(16))
     shapes = [[4 if n * 17 >> axis & 1 else 1 for axis in range(8)] for n in range(16)]
@@ -179,6 +184,8 @@ def test_the_result_has_the_memory_order_of_the_first_array(rig, order):
     assert ca.selu(rig.put(gapped)).strides == x.strides
 
 
+@pytest.mark.memcheck
+@pytest.mark.racecheck
 @given(data=st.data(), shape=SHAPES)
 @settings(max_examples=50)
 def test_gradients_are_summed_over_any_axes(rig, data, shape):
@@ -198,6 +205,8 @@ def test_gradients_are_summed_over_any_axes(rig, data, shape):
     db.assert_holds(rig.get(db.array))
 
 
+@pytest.mark.memcheck
+@pytest.mark.racecheck
 @pytest.mark.parametrize("order", [None, (0, 2, 1)], ids=["channels first", "channels last"])
 def test_both_channel_gradients_are_summed_in_one_call(rig, order):
     """The second sum reuses the shared memory of the first, which racecheck must get to see."""
@@ -220,7 +229,8 @@ BROAD = (2, 72, 8, 40), (2, 37, 23, 43), (1, 930, 7, 7), (2, 16, 4, 4)
 NARROW = (2, 3, 56, 56), (2, 3, 37, 43), (1, 2, 50, 88), (3, 4, 16, 16), (2, 15, 20, 31)
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [pytest.param("f2", marks=pytest.mark.racecheck), "f4", "f8"])
 @pytest.mark.parametrize("first", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("shapes", [BROAD, NARROW], ids=["broad", "narrow"])
 def test_arrays_in_both_memory_orders_are_tiled(rig, dtype, first, shapes):
@@ -253,6 +263,7 @@ def test_channels_with_gaps_or_in_reverse_beside_planes(rig, view):
         assert_same_bits(rig.run(ca.fma, a, 2.0, b), a * 2 + b)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("shape", [(37, 50), (70, 1000), (1000, 70), (15, 31), (3, 2000), (999, 3)])
 def test_8_bit_arrays_are_read_and_written_across(rig, shape):
     q = np.random.default_rng(0).integers(-128, 128, shape[::-1], dtype=np.int8).T
@@ -261,6 +272,8 @@ def test_8_bit_arrays_are_read_and_written_across(rig, shape):
     assert (rig.run(ca.quantize, x, 1.0, out=rig.put(np.zeros_like(q))) == q).all()
 
 
+@pytest.mark.memcheck
+@pytest.mark.racecheck
 def test_tiles_across_an_axis_that_is_not_next_to_the_last(rig):
     x, rows = normal((2, 20, 3, 150)), normal((3, 1), seed=1)
     other = normal((2, 3, 150, 20), seed=2).transpose(0, 3, 1, 2)
@@ -309,6 +322,8 @@ def test_sums_over_two_inputs_in_the_other_memory_order(rig, shape):
     assert_same_bits(dw, (dy * x * gate).sum((0, 2, 3)) + 0)
 
 
+@pytest.mark.memcheck
+@pytest.mark.racecheck
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
 )

@@ -13,12 +13,11 @@ from tools.gpu_report import outcomes
 from tools.gpu_report.process import Setting
 from tools.gpu_report.record import Result
 
-#: For each of the sanitizer's tools, its options and the tests of test_layouts.py that it watches.
-#: The padding keeps a read past one allocation from landing in the next.
-SANITIZED = {
-    "memcheck": (["--padding=64"], "head_and_tail or halves or channel_arrays or summed"),
-    "racecheck": ([], "summed"),
-}
+#: The sanitizer's tools with their options. Each watches the tests of test_layouts.py that have its
+#: name as a marker. The padding keeps a read past one allocation from landing in the next.
+SANITIZED = {"memcheck": ["--padding=64"], "racecheck": []}
+#: The few of those tests that a rehearsal runs. They still reach every skeleton.
+_REHEARSED = "both_channel_gradients or (are_tiled and NCHW and f2) or (halves and 3421)"
 
 
 def run_pytest(
@@ -42,13 +41,13 @@ def run_pytest(
     return {"problems": problems, "tests": {name: found}, "details": {name: ended.output}}
 
 
-def _select(setting: Setting, markers: str, keywords: str, rehearsed: str) -> list[str]:
+def _select(setting: Setting, markers: str, rehearsed: str) -> list[str]:
     """A rehearsal only runs the tests that match `rehearsed`; `make test` has the others."""
     cache = f"--kernel-cache={setting.scratch}"
     if setting.simulated:
         return [cache, "--simulate", "-m", f"simulated and {markers}", "-k", rehearsed]
     gpus = "gpu" if real_gpus() > 1 else "gpu and not multi_gpu"
-    return [cache, "--require-gpu", "-m", f"{gpus} and {markers}", "-k", keywords]
+    return [cache, "--require-gpu", "-m", f"{gpus} and {markers}"]
 
 
 def _workers(setting: Setting, most: int) -> list[str]:
@@ -60,12 +59,12 @@ def _workers(setting: Setting, most: int) -> list[str]:
 
 
 def tests(setting: Setting) -> Result:
-    selection = _select(setting, "not exhaustive", "", "test_streams and graph")
+    selection = _select(setting, "not exhaustive", "test_streams and graph")
     return run_pytest("tests", setting, [*selection, *_workers(setting, 8), "tests"])
 
 
 def exhaustive(setting: Setting) -> Result:
-    selection = _select(setting, "exhaustive", "", "simulated-0")
+    selection = _select(setting, "exhaustive", "simulated-0")
     arguments = [*selection, *_workers(setting, 16), "tests/test_exhaustive.py"]
     return run_pytest("exhaustive", setting, arguments)
 
@@ -89,12 +88,11 @@ def sanitizer(setting: Setting) -> Result:
 
 
 def _sanitize(tool: str, program: str | None, setting: Setting) -> Result:
-    options, keywords = SANITIZED[tool]
-    selection = _select(setting, "not slow", keywords, "both_channel_gradients")
+    selection = _select(setting, f"{tool} and not slow", _REHEARSED)
     arguments = [*selection, "--unguarded", "tests/test_layouts.py"]
     if program is None or setting.simulated:
         return run_pytest(tool, setting, arguments)
-    return watched(tool, setting, [program, *options], arguments)
+    return watched(tool, setting, [program, *SANITIZED[tool]], arguments)
 
 
 def watched(
