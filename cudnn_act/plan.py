@@ -45,7 +45,10 @@ class Plan(Unique):
                     "bind a plain copy of it"
                 )
         if not all(outline.libraries[slot].mutable for slot in outline.results):
-            raise TypeError("a plan rewrites its result, which a JAX array forbids; pass an out=")
+            raise TypeError(
+                "a plan rewrites its result, which a JAX array forbids; "
+                "pass a NumPy or CuPy array as out="
+            )
         scalars = runner.check(arguments)
         self._borrow = functools.partial(outline.device.borrow, outline.clients, tuple(arrays))
         with self._borrow(stream) as queue:

@@ -36,6 +36,15 @@ PATHS = {
     "register_backend": "_dynamo.register_backend",
     "frames": "_C._dynamo.eval_frame",
     "is_zero": "Tensor._is_zerotensor",
+    "saved_hooks": "_C._autograd._top_saved_tensors_default_hooks",
+    # What Dynamo puts into a graph, or knows about it.
+    "higher_order_op": "_ops.HigherOrderOperator",
+    "plain_higher_order_op": "_higher_order_ops.BaseHOP",
+    "set_grad_mode": "_C._set_grad_enabled",
+    "object_of_graph": "_dynamo.graph_bytecode_inputs.get_external_object_by_index",
+    "traced_code": "_guards.TracingContext.get_traced_code",
+    "skip_frame": "_dynamo.exc.SkipFrame",
+    "reorder_graphs": "_C._dynamo.eval_frame._set_lru_cache",
     # What torch's own generated code calls. The public ways take twice as long or more.
     "empty_on_cpu": "_C._dynamo.guards._empty_strided_cpu",
     "raw_stream": "_C._cuda_getCurrentRawStream",
@@ -58,7 +67,7 @@ def find(name: str) -> Any:
     except AttributeError:
         raise BackendUnavailableError(
             f"torch {torch.__version__} lacks torch.{PATHS[name]}, which this version of "
-            "cudnn_act needs; it is tested with torch 2.11 to 2.13"
+            "cudnn_act needs; it is tested with torch 2.11 to 2.16"
         ) from None
 
 
@@ -107,6 +116,11 @@ def is_recording() -> bool:
         recorders = find("mode_keys").PROXY, find("mode_keys").FAKE
         return any(_torch.dispatch_mode(key) is not None for key in recorders)
     return bool(_torch.is_tracing())
+
+
+def fake_mode() -> object:
+    """The mode under which new tensors are fake, or None."""
+    return _torch.dispatch_mode(find("mode_keys").FAKE) if _torch.dispatch_modes() else None
 
 
 def is_tracing() -> bool:
@@ -173,6 +187,66 @@ def register_backend(backend: Callable[..., object], name: str) -> None:
     import torch._dynamo  # noqa: F401  # which takes a second
 
     _torch.register_backend(backend, name)
+
+
+def keep_graphs_in_order() -> None:
+    """Have Dynamo try a function's graphs from the oldest on, and not from the last used."""
+    _torch.reorder_graphs(False)
+
+
+def is_checkpointing() -> bool:
+    """Whether what autograd saves now goes to ``checkpoint``, in either of its two passes."""
+    hooks = _torch.saved_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def higher_order_name(target: Any) -> str | None:
+    """None unless a node's target is an op that takes graphs or functions as arguments."""
+    return target.name() if isinstance(target, find("higher_order_op")) else None
+
+
+def has_eager_form(target: object) -> bool:
+    """Whether it is of the family of higher-order ops that eager mode calls in the same way."""
+    return isinstance(target, find("plain_higher_order_op"))
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> object:
+    """The ``context_fn`` that ``checkpoint`` was given for this block, or None."""
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def is_module_state(placeholder: torch.fx.Node) -> bool:
+    """Whether a graph's input is a parameter, a buffer or another tensor that a module holds."""
+    is_marked = "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
+    return is_marked or isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
+
+
+def sets_grad_mode(target: object) -> bool:
+    return target is find("set_grad_mode")
+
+
+def object_of_graph(index: int) -> Any:
+    """A stream or another object, from the table that Dynamo fills before each call of a graph."""
+    return _torch.object_of_graph(index)
+
+
+def reads_object_table(target: object) -> bool:
+    """Whether a node's target takes an index into that table."""
+    name = str(getattr(target, "_qualified_op_name", higher_order_name(target)))
+    is_op = name.startswith(("streams::", "mempool::", "invoke_leaf_function"))
+    return is_op or target is find("object_of_graph")
+
+
+def traced_names() -> set[str]:
+    """The names in the code behind the graph that is being compiled, but for Dynamo's wrappers."""
+    codes = (c for c in _torch.traced_code() or () if "DynamoAutogradFunction" not in c.co_qualname)
+    return {name for code in codes for name in (*code.co_names, *code.co_freevars)}
+
+
+def skipping(reason: str) -> Exception:
+    """If a backend raises this, Dynamo runs the function eagerly, and compiles those it calls."""
+    signal: Exception = _torch.skip_frame(reason)
+    return signal
 
 
 def below_autograd() -> AbstractContextManager[object]:

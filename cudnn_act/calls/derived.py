@@ -15,6 +15,7 @@ from cudnn_act.formula.channels import halves, splits
 from cudnn_act.formula.conversions import as_result, cast
 from cudnn_act.formula.gradient import directional, gradients, moving
 from cudnn_act.formula.graph import (
+    Graph,
     Leaf,
     Stated,
     Value,
@@ -271,6 +272,11 @@ def _captured(
         if node.index not in given
         and (node.op == "input" or (node.op == "alias" and node.attr in range(first)))
     ]
+
+
+def has_users_rule(graph: Graph) -> bool:
+    """Whether any part of the formula has a ``derivative=`` rule."""
+    return any(isinstance(node.attr, _UsersRule) for node in graph.nodes)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from cudnn_act.calls.definition import Definition, results_of
 from cudnn_act.dtypes import DType
+from cudnn_act.errors import TooLargeError
 from cudnn_act.formula.conversions import as_result, stored
 from cudnn_act.formula.gradient import gradients
 from cudnn_act.formula.graph import Graph, Leaf, Value, real
@@ -85,7 +86,7 @@ class Trace:
         for result in self.results:
             self.used |= result.leaves
         if (count := self.used.bit_count() + len(self.results) - 1) > MAX_ARRAYS:
-            raise ValueError(
+            raise TooLargeError(
                 f"{definition.name}() reads {count} arrays{' or writes them' * self.is_tuple}, "
                 f"and one kernel takes at most {MAX_ARRAYS}; split it into several functions"
             )

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.calls.derived import Pairing
+from cudnn_act.calls.derived import Pairing, has_users_rule
 from cudnn_act.calls.operation import Operation, Options, Values, Wrt
+from cudnn_act.errors import TooLargeError
+from cudnn_act.torch import exporting
 from cudnn_act.torch.tensors import TENSORS, as_tensor
 
 _USUAL = Options()
@@ -115,8 +117,43 @@ def _second_order(ctx: Any, rates: Values, needed: Sequence[bool]) -> Sequence[A
     of_dys = _spread(pairing.names[-len(kept) :], [dy is not None for dy in dys])
     wrt = tuple(itertools.compress((*of_dys, *operation.names), needed))
     ones = torch.ones((), device=given[0].device).expand(given[0].shape)
-    found: Sequence[Tensor] = pairing.backward(ones, (*values, *rates, *given), wrt)
+    try:
+        found: Sequence[Tensor] = pairing.backward(ones, (*values, *rates, *given), wrt)
+    except TooLargeError:  # each order takes twice the arrays of the one before
+        if has_users_rule(TENSORS.trace(operation, values).graph):  # which torch's ops would ignore
+            raise
+        found = _second_order_by_torch(operation, dys, values, rates, needed)
     return found
+
+
+def _second_order_by_torch(
+    operation: Operation, dys: Values, values: Values, rates: Values, needed: Sequence[bool]
+) -> Sequence[Tensor]:
+    """``_second_order`` for an op that is written out in torch's ops, which have no limit."""
+
+    def own(value: Any) -> Any:
+        """A new node, so that no gradient passes from one argument through another."""
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return value
+        return value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
+
+    def pull_back(results: Sequence[Any], dys: Values, inputs: Sequence[Any]) -> Sequence[Tensor]:
+        terms = [(y * dy).sum() for y, dy in zip(results, dys, strict=True) if dy is not None]
+        if not any(term.requires_grad for term in terms):
+            return list(map(torch.zeros_like, inputs))
+        total = torch.stack(terms).sum()
+        return torch.autograd.grad(total, inputs, create_graph=True, materialize_grads=True)
+
+    builds_a_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        dys, values = tuple(map(own, dys)), tuple(map(own, values))
+        results = exporting.forward(operation, values, None)
+        moving = [n for n, rate in enumerate(rates) if rate is not None]
+        results = results if isinstance(results, tuple) else (results,)
+        first = pull_back(results, dys, [values[n] for n in moving])
+        wanted = list(itertools.compress(dys + values, needed))
+        second = pull_back(first, tuple(rates[n] for n in moving), wanted)
+    return second if builds_a_graph else [each.detach() for each in second]
 
 
 def save(ctx: Any, kernels: Kernels, values: Values, result: object, for_tangents: bool) -> None:
@@ -162,6 +199,10 @@ def _spread(found: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
 
 
 _forward, _backward = map(torch_internals.bare_apply, (Forward, Backward))
+# A compiled function may call `torch.autograd.grad`, and Dynamo would then trace these.
+torch_internals.never_compile(
+    rule.__code__ for node in (Forward, Backward) for rule in (node.backward, node.jvp)
+)
 
 
 def forward(operation: Operation, values: Values, options: Options) -> object:

@@ -7,7 +7,6 @@ parameters of torch's function, and its derivatives at kinks.
 from __future__ import annotations
 
 import enum
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from cudnn_act.formula.graph import Value, real, where, with_derivative
 from cudnn_act.formula.parameters import Bound, NonZero
 from cudnn_act.op import Op
 from cudnn_act.ops.define import builtin, from_result
+from cudnn_act.torch.kinks import clamp, hardsigmoid
 
 
 @builtin
@@ -40,9 +40,6 @@ def _(y: Value, beta: NonZero, threshold: Bound) -> Any:
 
 
 clip_with_flat_ends, softplus_with_threshold = _clip_with_flat_ends, _softplus_with_threshold
-
-#: Rounded up, so that the hard sigmoid reaches 0 at -3 in float64 as well.
-SIXTH = math.nextafter(1 / 6, 1)
 
 #: The ops that torch has under the same name, with the same parameters.
 _ACTIVATIONS = ("celu", "elu", "gelu", "logsigmoid", "mish", "silu", "softsign", "tanhshrink")
@@ -125,13 +122,6 @@ def _pow(input: Value, exponent: Any) -> Any:
     return real(input) ** exponent
 
 
-def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
-    for bound, beyond in ((min, operator.lt), (max, operator.gt)):
-        if bound is not None:
-            input = where(beyond(input, bound) | (real(bound) != bound), bound, input)
-    return _flat_at_nan(input)
-
-
 def _flat_at_nan(y: Value) -> Value:
     """torch's piecewise functions have a finite gradient at NaN, where that of our ops is NaN.
 
@@ -196,7 +186,7 @@ FROM_TORCH: dict[str, Row] = {
     "relu": Row(lambda input: _sloped_at_nan(ops.relu(input), input, 1), Saves.RESULT),
     "relu6": Row(lambda input: _flat_at_nan(ops.relu6(input))),
     "hardswish": Row(_unary(ops.hardswish)),
-    "hardsigmoid": Row(lambda input: _flat_at_nan(ops.hardsigmoid(input, SIXTH))),
+    "hardsigmoid": Row(_unary(hardsigmoid)),
     "hardtanh": Row(_hardtanh),
     "hardshrink": _steps(lambda input, lambd=0.5: _flat_at_nan(ops.shrink(input, lambd))),
     "softshrink": Row(lambda input, lambd=0.5: _flat_at_nan(ops.shrink(input, lambd, lambd))),
@@ -231,9 +221,9 @@ FROM_TORCH: dict[str, Row] = {
     ),
     "minimum": Row(lambda input, other: ops.minimum(input, other)),
     "maximum": Row(lambda input, other: ops.maximum(input, other)),
-    "clamp": Row(_clamp),
-    "clamp_min": Row(lambda input, min: _clamp(input, min)),
-    "clamp_max": Row(lambda input, max: _clamp(input, None, max)),
+    "clamp": _steps(clamp),
+    "clamp_min": _steps(lambda input, min: clamp(input, min)),
+    "clamp_max": _steps(lambda input, max: clamp(input, None, max)),
     "where": Row(lambda condition, input, other: where(condition, input, other), _CHEAP),
     "masked_fill": Row(lambda input, mask, value: where(mask, value, input), _CHEAP),
     "logical_and": Row(lambda input, other: input & other, _CHEAP),

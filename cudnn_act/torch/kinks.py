@@ -1,13 +1,14 @@
-"""The twins' formulas where torch treats a kink in its own way.
+"""The formulas of the functions for which torch treats a kink in its own way.
 
 A kink is a point at which the slope jumps. torch rounds some bounds to the input's dtype before it
-compares, so that a bfloat16 0.3 is exactly at a bound of 0.3. Two such details differ between its
+compares, so that a bfloat16 0.3 is exactly at a bound of 0.3. Some details differ between its
 releases, and are found out by asking the installed one.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -16,17 +17,19 @@ import torch
 from torch.nn import functional
 
 from cudnn_act import ops
-from cudnn_act.formula.graph import Value, where
+from cudnn_act.formula.graph import Real, Value, real, where, with_derivative
 from cudnn_act.formula.parameters import DTypeLike, Finite
 from cudnn_act.ops.define import builtin, derivative_of
-from cudnn_act.torch import functions
+
+#: Rounded up, so that the hard sigmoid reaches 0 at -3 in float64 as well.
+SIXTH = math.nextafter(1 / 6, 1)
 
 
 @functools.cache
-def _ask(question: Callable[[], bool]) -> bool:
-    """Run ``question`` on a new thread, where none of the caller's modes or tracers is active."""
+def _ask(question: Callable[..., float], *args: object) -> float:
+    """Run ``question`` on a new thread, which has none of the caller's modes, tracers or hooks."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(question).result()
+        return thread.submit(question, *args).result()
 
 
 def _softshrink_rounds_on_the_cpu() -> bool:
@@ -34,9 +37,59 @@ def _softshrink_rounds_on_the_cpu() -> bool:
     return functional.softshrink(x, 0.3).item() == 0
 
 
-def _clamp_is_flat_at_a_bound() -> bool:
-    x = torch.ones((), device="cpu", requires_grad=True)
-    return torch.autograd.grad(x.clamp(0.0, 1.0), x)[0].item() == 0
+def _slope_of_clamp_at_a_bound(is_tensor: bool) -> float:
+    x = torch.ones(1, device="cpu", requires_grad=True)
+    return torch.autograd.grad(x.clamp_max(x.detach()) if is_tensor else x.clamp_max(1), x)[
+        0
+    ].item()
+
+
+def clamp(input: Value, min: Any = None, max: Any = None) -> Value:
+    """In torch 2.13 an input that equals a bound gets the whole gradient.
+
+    In 2.16 it gets none if the bound is a number, and shares it equally with a tensor.
+    """
+    x = y = real(input)
+    low, high = (None if bound is None else real(bound) for bound in (min, max))
+    if low is not None:
+        y = where((y < low) | (low != low), low, y)
+    if high is not None:
+        y = where((y > high) | (high != high), high, y)
+    if low is None or high is None:
+        bound, rule = (high, _below) if low is None else (low, _above)
+        return with_derivative(y, rule, x, real(bound))
+    return with_derivative(y, _between, x, low, high)
+
+
+def _if(condition: Value, slope: Real = 1.0) -> Value:
+    return where(~condition, 0.0, slope)
+
+
+def _above(x: Value, low: Value) -> tuple[Value, Value]:
+    """The partial derivatives of a clamp that has only a lower bound."""
+    tie = _ask(_slope_of_clamp_at_a_bound, bool(low.leaves))
+    if tie == 0.5:
+        share = where(x == low, 0.5, 1.0)
+        return where(x < low, 0.0, share), where(x > low, 0.0, share)
+    return _if(x >= low if tie else x > low), _if(x < low)
+
+
+def _below(x: Value, high: Value) -> tuple[Value, Value]:
+    return _above(-x, -high)
+
+
+def _between(x: Value, low: Value, high: Value) -> tuple[Value, Value, Value]:
+    tie = _ask(_slope_of_clamp_at_a_bound, bool(low.leaves and high.leaves))
+    if tie == 0.5:
+        # Where the two bounds are equal too, the input keeps the whole gradient.
+        at_low, at_high = (x == low) & (low < high), (x == high) & (low < high)
+        return (
+            where((x < low) | (x > high), 0.0, where(at_low | at_high, 0.5, 1.0)),
+            _if(at_low | (x < low) & (low <= high), where(at_low, 0.5, 1.0)),
+            _if(at_high | (x > high) & (low <= high) | (high < low), where(at_high, 0.5, 1.0)),
+        )
+    inside = (x >= low) & (x <= high) if tie else (x > low) & (x < high)
+    return _if(inside), _if((x < low) & (low < high)), _if((x > high) | (high < low))
 
 
 @builtin
@@ -58,7 +111,7 @@ def _(x: Value, lambd: Value, dtype: object, device: str) -> Value:
 
 
 @builtin
-def _hardsigmoid(x: Value, alpha: Finite = functions.SIXTH, beta: Finite = 0.5) -> Any:
+def _hardsigmoid(x: Value, alpha: Finite = SIXTH, beta: Finite = 0.5) -> Any:
     """It has the parameters of ``ca.hardsigmoid``, to share that op's gradient from the result."""
     return ops.hardsigmoid(x, alpha, beta)
 
@@ -71,9 +124,7 @@ def _(x: Value, alpha: Value, beta: Value) -> Value:
 
 @builtin
 def _clipped_gelu(x: Value, low: Finite, high: Finite, dtype: DTypeLike) -> Any:
-    """``torch.clamp`` of a GELU. Its slope at a bound is 1 in torch 2.13, and 0 in 2.16."""
-    clip = functions.clip_with_flat_ends if _ask(_clamp_is_flat_at_a_bound) else ops.clip
-    return clip(*(ops.cast(value, dtype) for value in (ops.gelu(x), low, high)))
+    return clamp(*(ops.cast(value, dtype) for value in (ops.gelu(x), low, high)))
 
 
 hardshrink, softshrink = _hardshrink, _softshrink

@@ -1,5 +1,8 @@
 """The frameworks, as fixtures, so that a missing one skips its tests and no others."""
 
+import contextlib
+import functools
+import logging
 import os
 
 import pytest
@@ -59,6 +62,36 @@ def compiled(torch):
     """`torch.compile` without the code generator, which takes seconds for each graph."""
     torch.compiler.reset()
     return lambda function, **options: torch.compile(function, backend="aot_eager", **options)
+
+
+@pytest.fixture
+def usual(torch, twins, caplog):
+    """`torch.compile` with the backend, as users have it."""
+    caplog.set_level(logging.INFO, "cudnn_act")
+    torch.compiler.reset()
+    return functools.partial(torch.compile, backend="cudnn_act")
+
+
+@pytest.fixture
+def without_thresholds(need, monkeypatch):
+    """A context in which nothing but a lone cheap op is too small for the backend."""
+
+    @contextlib.contextmanager
+    def context():
+        with monkeypatch.context() as patch:
+            for name in ("_OURS", "_OURS_WITH_AUTOGRAD"):
+                patch.setattr(need("cudnn_act.torch.compiler.gains"), name, 0)
+            patch.setattr(need("cudnn_act.torch.compiler.rewriting"), "_WORTH_REUSING", 0)
+            yield
+
+    return context
+
+
+@pytest.fixture
+def fast(usual, without_thresholds):
+    """`usual` for small tensors, and without graph breaks."""
+    with without_thresholds():
+        yield functools.partial(usual, fullgraph=True)
 
 
 @pytest.fixture(scope="session")

@@ -12,18 +12,6 @@ from tests.support import python
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-@pytest.fixture
-def fast(torch, twins, need, monkeypatch, caplog):
-    """`torch.compile` with the backend, for which nothing but a lone cheap op is too small."""
-    gains = need("cudnn_act.torch.compiler.gains")
-    for name in ("_OURS", "_OURS_WITH_AUTOGRAD"):
-        monkeypatch.setattr(gains, name, 0)
-    monkeypatch.setattr(need("cudnn_act.torch.compiler.rewriting"), "_WORTH_REUSING", 0)
-    caplog.set_level(logging.INFO, "cudnn_act")
-    torch.compiler.reset()
-    return lambda f, **options: torch.compile(f, backend="cudnn_act", fullgraph=True, **options)
-
-
 def fused(caplog):
     return [message for message in caplog.messages if message.startswith("fused")]
 

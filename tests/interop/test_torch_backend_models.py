@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.interop.test_torch_backend import fast, fused, saved_bytes  # noqa: F401
+from tests.interop.test_torch_backend import fused, saved_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -49,7 +49,20 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "trains", "casts"), CASES)
-def test_a_model_infers_and_trains(torch, need, fast, caplog, device, name, trains, casts):  # noqa: F811
+def test_a_model_infers_and_trains(torch, need, fast, caplog, device, name, trains, casts):
+    check_model(torch, need, caplog, device, device.type, name, trains, casts)
+
+
+@pytest.mark.parametrize(("name", "trains", "casts"), CASES)
+def test_a_cpu_rehearses_that_with_cudas_costs(
+    torch, need, fast, caplog, monkeypatch, name, trains, casts
+):
+    table = need("cudnn_act.torch.compiler.gains").COSTS
+    monkeypatch.setitem(table, "cpu", table["cuda"])
+    check_model(torch, need, caplog, torch.device("cpu"), "cuda", name, trains, casts)
+
+
+def check_model(torch, need, caplog, device, costs, name, trains, casts):
     model, given = architecture(torch, need("transformers"), name)
     model, given = model.to(device).train(trains), given.to(device)
 
@@ -76,7 +89,10 @@ def test_a_model_infers_and_trains(torch, need, fast, caplog, device, name, trai
     assert (found - exact).norm() <= (
         1.5 * (eager - exact).norm() if casts else 1e-4 * exact.norm()
     )
-    assert fused(caplog) or (name, trains) == ("resnet", True)  # whose ReLUs save their results
+    # A training ResNet's ReLUs save their results. On a GPU, a lone GELU spares no pass.
+    has_none = (name, trains) == ("resnet", True)
+    has_none |= costs == "cuda" and name in ("convnext", "wav2vec2")
+    assert bool(fused(caplog)) != has_none
     if trains:
         with torch.autocast(device.type, torch.bfloat16, casts):
             assert saved_bytes(torch, compiled, given) <= saved_bytes(torch, model, given)

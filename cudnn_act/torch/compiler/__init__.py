@@ -6,10 +6,12 @@ differentiable call, and all else runs as in eager mode.
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from cudnn_act.arrays import torch_internals
 
@@ -19,23 +21,43 @@ def backend(
     example_inputs: Sequence[object],
     *,
     options: Mapping[str, object] | None = None,
+    mode: str | None = None,
+    name: str | None = None,
 ) -> Callable[..., object]:
     """The backend for ``torch.compile``, which also knows it by the name ``"cudnn_act"``.
 
     With ``options={"eager_rounding": True}`` 16-bit values are rounded after every op, as in eager
-    mode. The logger ``cudnn_act`` says what was fused, and what was left and why.
+    mode. ``torch.compile`` also passes on its ``mode`` and ``name``, which have no effect. The
+    logger ``cudnn_act`` says what was fused, and what was left and why.
     """
-    from cudnn_act.torch.compiler.rewriting import rewrite  # which needs Dynamo loaded
+    # These need Dynamo loaded.
+    from cudnn_act.torch.compiler import higher_order, rewriting, streams, variants
 
-    for name, value in (options or {}).items():
-        if name != "eager_rounding" or not isinstance(value, bool):
+    for option, value in (options or {}).items():
+        if option != "eager_rounding" or not isinstance(value, bool):
             raise ValueError(
                 "the cudnn_act backend has only the option eager_rounding, which is True or "
-                f"False; got {name}={value!r}"
+                f"False; got {option}={value!r}"
             )
-    rewrite(module.graph, example_inputs, bool(options and options["eager_rounding"]))
-    module.recompile()
-    return module.forward
+    if mode is not None:
+        _warn_of(mode)
+    # Checkpointing calls a function twice, and both calls must save the same tensors. So equal
+    # arguments must keep finding the same graph, even after a more general one has been compiled.
+    torch_internals.keep_graphs_in_order()
+
+    graph = Graph(module)  # a copy, because Dynamo goes on using its own
+    graph.output(graph.graph_copy(module.graph, {}))
+    state = set(filter(torch_internals.is_module_state, graph.find_nodes(op="placeholder")))
+    higher_order.replace(graph, state)
+    has_streams = streams.insert_switches(graph)
+    plan = rewriting.plan(graph, example_inputs, bool(options and options["eager_rounding"]))
+    forward = variants.forward(graph, plan)
+    return streams.scoped(forward) if has_streams else forward
+
+
+@functools.cache
+def _warn_of(mode: str) -> None:
+    warnings.warn(f"mode={mode!r} has no effect with the cudnn_act backend", stacklevel=2)
 
 
 # An installed package names the backend in its metadata, and torch refuses a second registration.

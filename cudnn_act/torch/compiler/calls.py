@@ -17,8 +17,9 @@ from torch.nn import functional
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.torch import dynamo
-from cudnn_act.torch.compiler.facts import holds_a_number
+from cudnn_act.torch.compiler.facts import example, holds_a_number
 from cudnn_act.torch.functions import FROM_TORCH, SYNONYMS
+from cudnn_act.torch.tensors import SYMBOLIC
 
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 #: The name of a call of one of this library's own ops, whose first argument is its key.
@@ -126,5 +127,8 @@ def call_of(node: Node) -> Call | None:
 def effect_of(node: Node) -> Effect:
     if node.op in ("placeholder", "get_attr"):
         return Effect.VIEW
+    inputs = node.all_input_nodes
+    if isinstance(example(node), SYMBOLIC) and inputs and all(map(holds_a_number, inputs)):
+        return Effect.QUERY  # arithmetic on sizes, which a graph for fixed sizes would not have
     call = call_of(node)
     return call.effect if call else Effect.UNKNOWN

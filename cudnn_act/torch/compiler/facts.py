@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.torch.availability import has_kernels
 from cudnn_act.torch.tensors import FLOATS, SYMBOLIC
 
 
@@ -26,7 +27,7 @@ def holds_a_number(given: object) -> bool:
 
 def hint(size: Any) -> Any:
     """A size as it is in the call that is being compiled. None if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
 
 
 def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
@@ -49,8 +50,8 @@ def is_dense(node: Node) -> bool:
     value = example(node)
     return (
         storage(node) is not None
-        and (value.is_cpu or (value.is_cuda and not torch.version.hip))
         and value.dtype in (*FLOATS, torch.bool)
+        and has_kernels(value.device)
         and None not in hints((*value.shape, *value.stride()))
     )
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -12,38 +14,45 @@ from cudnn_act.torch.compiler.regions import Region
 from cudnn_act.torch.compiler.steps import Step
 from cudnn_act.torch.functions import Saves
 
-#: Rough costs, in units of torch's addition of one element on a CPU: torch's call of an op by
-#: itself, and ours without and with autograd. They have not been measured on a GPU.
-_THEIRS, _OURS, _OURS_WITH_AUTOGRAD = 4_000, 12_000, 40_000
+#: The host's time for one of our calls, without and with autograd, in calls of one of torch's ops.
+_OURS, _OURS_WITH_AUTOGRAD = 3, 10
 
 
-def is_too_small(region: Region) -> bool:
-    """A kernel takes about as long as one addition, whatever it computes."""
-    value = example(region.last)
-    size, steps = elements(region.last), region.steps
-    if not all(isinstance(n, int) for n in value.shape):
-        size = max(size, _OURS_WITH_AUTOGRAD)  # it will meet other sizes
-    spared = sum(step.row.cost if value.is_cpu else 1 for step in steps) - 1
-    ours = _OURS_WITH_AUTOGRAD if region.needs_gradient else _OURS
-    return not spared or spared * size + len(steps) * _THEIRS < ours
+class Costs(NamedTuple):
+    #: How many elements the device adds in the time that the host takes to call one of torch's ops.
+    elements_per_call: int
+    #: Whether every op takes as long as an addition, because memory is all that it waits for.
+    is_memory_bound: bool
 
 
-def objection_of_autograd(region: Region, weights: Collection[Node]) -> str | None:
+#: A GPU's row is an estimate from an H100's bandwidth and 4 us for a call. It is not measured.
+COSTS = {"cpu": Costs(4_000, False), "cuda": Costs(1_000_000, True)}
+
+
+def least_elements(region: Region) -> float:
+    """From how many elements on its kernel gains. That takes about as long as one addition."""
+    costs, steps = COSTS[example(region.last).device.type], region.computed
+    spared_passes = sum(1 if costs.is_memory_bound else step.row.cost for step in steps) - 1
+    extra_calls = (_OURS_WITH_AUTOGRAD if region.needs_gradient else _OURS) - len(steps)
+    return extra_calls * costs.elements_per_call / spared_passes if spared_passes > 0 else math.inf
+
+
+def objection_of_autograd(region: Region, weights: Collection[object]) -> str | None:
     """The kernel's node saves the region's inputs, where torch's save what each op needs.
 
-    ``weights`` are the graph's parameters, whose memory is held in any case.
+    ``weights`` has the memory of the graph's parameters, which is held in any case.
     """
     if not region.needs_gradient:
         return None
     own = [step.target for step in region.steps]  # which the kernel leaves as they are
-    saved = [node for step in region.steps for node in _saved_by(step)]
+    saved = [region.original(node) for step in region.computed for node in _saved_by(step)]
     for node in (*region.tensors, *(each for each in saved if each in region.results)):
         if node not in own and region.analysis.may_be_overwritten(node, region.last):
             return f"its gradient would need {node.name}, which may be overwritten"
     # A result does not count, because the next op may well save it too.
     theirs = {_memory(region, n): _bytes(region, n) for n in saved if n not in region.results}
     ours = {_memory(region, node): node for node in region.tensors}
-    held = {_memory(region, node) for node in weights}
+    held = {memory for memory in (*ours, *theirs) if memory in weights}
     held |= {m for m, node in ours.items() if _is_small_leaf(region, node)}
     if sum(_bytes(region, node) for m, node in ours.items() if m not in held) > sum(
         size for memory, size in theirs.items() if memory not in held

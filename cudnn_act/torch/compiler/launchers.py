@@ -9,6 +9,7 @@ import torch
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.operation import Operation
+from cudnn_act.torch import dynamo
 from cudnn_act.torch.compiler.facts import hints
 
 Launcher: TypeAlias = Callable[..., Any]
@@ -21,13 +22,41 @@ def allocating(operation: Operation) -> Launcher:
     return fused
 
 
-def tracking(operation: Operation) -> Launcher:
-    """Its node saves every argument. Autograd refuses that for one from inference mode."""
+def tracking(operation: Operation, steps: int) -> Launcher:
+    """Run the region under autograd, whose node saves every argument.
+
+    A tensor made in inference mode cannot be saved for backward, so it is cloned first.
+    """
 
     def fused_and_tracked(*values: Any) -> object:
-        return operation.forward(tuple([v.clone() if _is_frozen(v) else v for v in values]))
+        marker = _marker(steps) if torch_internals.is_checkpointing() else None
+        result = operation.forward(tuple([v.clone() if _is_frozen(v) else v for v in values]))
+        if marker is not None and (
+            node := (result[0] if isinstance(result, tuple) else result).grad_fn
+        ):
+            node.metadata["marker"] = marker  # `checkpoint` only compares what is still alive
+        return result
 
     return fused_and_tracked
+
+
+def _marker(steps: int) -> torch.Tensor:
+    """Save an empty tensor, whose shape stands for the region.
+
+    ``checkpoint`` hands each node the tensors that its second pass saves in the same place, and
+    only compares their shapes and dtypes. Should that pass run other code, as when Dynamo has given
+    up on the function, the marker makes this an error and not a wrong gradient.
+    """
+    return torch.empty(0, steps, device="cpu", requires_grad=True).sin()
+
+
+def saving_result(key: str, in_place: bool, mode: str, parameters: Sequence[object]) -> Launcher:
+    """A lone activation, whose gradient comes from its result as it does in torch."""
+
+    def fused_and_saved(x: torch.Tensor) -> object:
+        return dynamo.activation_node(key, in_place, mode, x, *parameters)
+
+    return fused_and_saved
 
 
 def _is_frozen(value: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -22,13 +23,23 @@ class Region:
         self.steps = sorted(steps, key=lambda step: analysis.position[step.node])
         self.nodes = {step.node for step in self.steps}
         self.last = self.steps[-1].node
+        #: The steps that do any work.
+        self.computed = [step for step in self.steps if not step.is_alias]
         #: What it takes from outside, and what it has to store.
         self.tensors = self._outside(node for step in self.steps for node in step.tensors)
         self.numbers = self._outside(node for step in self.steps for node in step.numbers)
-        self.results = [step.node for step in self.steps if self._outside(step.node.users)]
+        self.results = [
+            step.node for step in self.steps if not step.node.users.keys() <= self.nodes
+        ]
 
     def _outside(self, nodes: Iterable[Node]) -> list[Node]:
         return [node for node in dict.fromkeys(nodes) if node not in self.nodes]
+
+    def original(self, node: Node) -> Node:
+        """The input or computed value that ``node`` is, through the casts that do nothing."""
+        while node in self.nodes and (step := self.analysis.steps[node]).is_alias:
+            node = step.tensors[0]
+        return node
 
     @functools.cached_property
     def needs_gradient(self) -> bool:
@@ -53,7 +64,18 @@ class Region:
         return tracked
 
     def __str__(self) -> str:
-        return ", ".join(step.node.name for step in self.steps)
+        return ", ".join(step.node.name for step in self.computed)
+
+    def split(self) -> list[Region]:
+        """Smaller regions to try in its place: those of all steps but the last, and the last."""
+        *rest, last = self.steps
+        if not rest:
+            return []
+        # Grouping anew takes quadratic time, and a last step with one input leaves the rest whole.
+        whole = Region(self.analysis, rest)
+        is_whole = len(self.nodes.intersection(last.tensors)) == 1 and whole.is_possible()
+        first = [whole] if is_whole else regions(self.analysis, rest)
+        return first + regions(self.analysis, [last])
 
     def is_possible(self) -> bool:
         """Whether one kernel in the last step's place has the effect of them all."""
@@ -71,6 +93,7 @@ class Region:
         value, last = example(result), example(self.last)
         return (
             value.dtype is not torch.bool
+            and not self.analysis.steps[result].is_alias  # it must be its input, and not a copy
             and laid_out_alike(value, last)
             and (result in self._tracked) == (self.last in self._tracked)
             and not (value.requires_grad and self._hides_a_path_from(result))
@@ -89,19 +112,16 @@ class Region:
         analysis, end = self.analysis, self.analysis.position[self.last]
         if analysis.epoch[self.steps[0].node] != analysis.epoch[self.last]:
             return False
-        for user in self._outside(user for node in self.results for user in node.users):
-            if analysis.position[user] < end:
-                return False
-        for tensor in self.tensors:
-            for user in self._outside(tensor.users):
-                writer = analysis.steps.get(user)
-                if writer and writer.target is tensor and analysis.position[user] < end:
-                    return False
-        return True
+        readers = (user for node in self.results for user in node.users)
+        writers = filter(None, map(analysis.overwriter.get, self.tensors))
+        others = itertools.chain(readers, writers)
+        return all(node in self.nodes or analysis.position[node] > end for node in others)
 
 
 def regions(analysis: Analysis, steps: Sequence[Step]) -> list[Region]:
-    """From the last step to the first, each joins all the regions that use it, or else one."""
+    """Walk backwards. Try to merge each step with all of its consumers' regions, then with each
+    alone. If none fits one kernel, start a new region.
+    """
     homes: dict[Node, Region] = {}
     for step in reversed(steps):
         users = list(dict.fromkeys(homes[user] for user in step.node.users if user in homes))

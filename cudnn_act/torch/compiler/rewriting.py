@@ -1,8 +1,8 @@
-"""Deciding what becomes of each region, and putting its call into the graph."""
+"""Deciding what becomes of each region: its formula, and where its kernel writes."""
 
 from __future__ import annotations
 
-import operator
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +19,8 @@ from cudnn_act.devices.base import HOST
 from cudnn_act.dtypes import DType
 from cudnn_act.memo import Memo
 from cudnn_act.ops.define import definition_of
-from cudnn_act.torch import dynamo, keys
-from cudnn_act.torch.compiler import gains, launchers, patterns
+from cudnn_act.torch import keys
+from cudnn_act.torch.compiler import gains, guards, launchers, layouts, patterns
 from cudnn_act.torch.compiler.calls import OWN, Effect, call_of
 from cudnn_act.torch.compiler.chain import Chain, Link, Ref
 from cudnn_act.torch.compiler.facts import (
@@ -31,6 +31,7 @@ from cudnn_act.torch.compiler.facts import (
     is_dense,
     laid_out_alike,
     same_shape,
+    storage,
 )
 from cudnn_act.torch.compiler.regions import Region, regions
 from cudnn_act.torch.compiler.steps import LOG, Analysis, Step
@@ -45,60 +46,55 @@ _ROUNDING_NUMBERS = ("add", "sub", "rsub", "pow")
 _OPERATIONS: Memo[str, Operation] = Memo(1024)
 
 
-class _Replacement(NamedTuple):
-    region: Region
+class Replacement(NamedTuple):
+    """A call that can stand in for a region's nodes."""
+
+    #: For the log: its steps, and what is special about its kernel.
+    name: str
+    notes: str
+    nodes: Sequence[Node]
+    #: The node in whose place the call goes.
+    place: Node
     function: Callable[..., object]
-    args: Sequence[Any]
-    #: The padding of its one result, if the call does that too.
-    pad: Node | None = None
+    args: Sequence[Node]
+    #: The arguments that must not get a gradient from it.
+    detached: Sequence[Node]
+    results: Sequence[Node]
+    #: The size of a result, which may be symbolic, and the size from which the call is worth it.
+    elements: int | torch.SymInt
+    least_elements: float
 
 
-def rewrite(graph: Graph, inputs: Sequence[object], eager_rounding: bool) -> None:
+def plan(graph: Graph, inputs: Sequence[object], eager_rounding: bool) -> list[Replacement]:
+    """The calls for all regions that would gain at some size."""
     if any(torch_internals.opens_dual_level(node.target) for node in graph.nodes):
         LOG.info("left the whole graph: it opens a level of forward-mode AD")
-        return
-    placeholders = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
+        return []
+    placeholders = zip(graph.find_nodes(op="placeholder"), inputs, strict=False)
     weights = [node for node, value in placeholders if type(value) is torch.nn.Parameter]
     analysis = Analysis(graph)
     planner = _Planner(analysis, list(filter(is_dense, weights)), eager_rounding)
-    replaced: dict[Node, Node] = {}
-    for region, function, args, pad in list(planner.plan(list(analysis.steps.values()))):
-        with graph.inserting_before(region.last):
-            given = {node: replaced.get(node, node) for node in (*region.tensors, *region.numbers)}
-            given |= {n: graph.call_method("detach", (given[n],)) for n in region.constants}
-            call = graph.call_function(function, tuple(given.get(a, a) for a in args))
-            for index, result in enumerate(region.results):
-                alone = len(region.results) == 1
-                new = call if alone else graph.call_function(operator.getitem, (call, index))
-                result.replace_all_uses_with(replaced.setdefault(result, new))
-        if pad:
-            pad.replace_all_uses_with(replaced.setdefault(pad, call))
-            graph.erase_node(pad)
-        for step in reversed(region.steps):
-            graph.erase_node(step.node)
-    graph.lint()
+    return list(planner.plan(regions(analysis, list(analysis.steps.values()))))
 
 
 class _Planner:
     def __init__(self, analysis: Analysis, weights: list[Node], eager_rounding: bool) -> None:
-        self._analysis, self._weights, self._eager_rounding = analysis, weights, eager_rounding
+        self._analysis, self._eager_rounding = analysis, eager_rounding
+        self._weights = set(map(storage, weights))
 
-    def plan(self, steps: Sequence[Step]) -> Iterator[_Replacement]:
-        for region in regions(self._analysis, steps):
-            *rest, last = region.steps
-            if not region.results or (not rest and last.call.name == OWN):
+    def plan(self, candidates: Sequence[Region]) -> Iterator[Replacement]:
+        for region in candidates:
+            if not region.results or [step.call.name for step in region.computed] == [OWN]:
                 continue
-            if gains.is_too_small(region):
+            if gains.least_elements(region) == math.inf:
                 LOG.info("left %s: too small to gain", region)
-            elif isinstance(found := self._replacement(region), _Replacement):
+            elif isinstance(found := self._replacement(region), Replacement):
                 yield found
             else:
-                LOG.info("left %s%s: %s", region, " as a whole" * bool(rest), found)
-                if rest:
-                    yield from self.plan(rest)
-                    yield from self.plan([last])
+                LOG.info("left %s%s: %s", region, " as a whole" * bool(region.steps[1:]), found)
+                yield from self.plan(region.split())
 
-    def _replacement(self, region: Region) -> _Replacement | str:
+    def _replacement(self, region: Region) -> Replacement | str:
         step = region.steps[0]
         if len(region.steps) == 1 and region.needs_gradient and gains.saves_its_result(step):
             return _saving_the_result(region, step)
@@ -119,18 +115,17 @@ class _Planner:
         if recipe.specs[recipe.results[0]].shape != hints(example(region.last).shape):
             return "its result has another shape than its arguments broadcast to"
         notes = [f"as {name}" for name in found]
-        function = (launchers.tracking if region.needs_gradient else launchers.allocating)(
-            operation
-        )
         pad, amounts, fill = self._padding(region, first)
         if pad and any(amounts):
-            function = launchers.padding(operation, amounts, fill, example(pad))
+            kernel = launchers.padding(operation, amounts, fill, example(pad))
         elif reused:
-            function = launchers.overwriting(operation, len(region.results))
+            kernel = launchers.overwriting(operation, len(region.results))
             notes.append(f"over {first.name}")
-        notes += [f"into {pad.name}"] if pad else []
-        LOG.info("fused %s%s", region, f" ({', '.join(notes)})" * bool(notes))
-        return _Replacement(region, function, args, pad)
+        elif region.needs_gradient:
+            kernel = launchers.tracking(operation, len(region.computed))
+        else:
+            kernel = launchers.allocating(operation)
+        return _guarded(region, kernel, args, notes + [f"into {pad}"] * bool(pad), pad)
 
     def _padding(self, region: Region, first: Node) -> tuple[Node | None, Sequence[int], float]:
         """If all that happens to the result is constant padding: its node, amounts and value."""
@@ -150,14 +145,16 @@ class _Planner:
             and not self._analysis.is_reshaped(pad)
             and same_shape(example(first), example(result))
             and 1 not in hints(example(pad).shape)[1:]  # so that its strides tell its order
+            and layouts.has_its_real_order(pad)
             and (any(amounts) or laid_out_alike(example(pad), example(result)))
         )
         return (pad, tuple(amounts), fill) if fits else (None, (), 0)
 
     def _operation(self, region: Region, args: Sequence[Node]) -> tuple[Operation, list[str]]:
-        refs = {node: Ref(n) for n, node in enumerate([*args, *(s.node for s in region.steps)])}
+        refs = {node: Ref(n) for n, node in enumerate([*args, *(s.node for s in region.computed)])}
+        refs |= {step.node: refs[region.original(step.node)] for step in region.steps}
         wide = any(step.dtype is torch.float64 for step in region.steps)
-        links = [self._link(step, refs) for step in region.steps]
+        links = [self._link(step, refs) for step in region.computed]
         links, found = patterns.recovered(links, len(args), 1e-15 if wide else 1e-7)
         results = [(refs[node], _abstract(node).dtype) for node in region.results]
         key = repr(details := (len(args), links, results))
@@ -170,7 +167,8 @@ class _Planner:
         dtype = DType(str(step.dtype).removeprefix("torch."))
         narrow = dtype if dtype.size == 2 else None
         is_eager = self._eager_rounding
-        also = is_eager and name in _ROUNDING_NUMBERS and example(step.node).is_cpu
+        on_cpu = example(step.node).is_cpu
+        also = is_eager and name in _ROUNDING_NUMBERS and on_cpu
         before = narrow if step.row.is_exact or also else None
         after = narrow if is_eager or name == "cast" else None
         given = {key: refs[v] if isinstance(v, Node) else v for key, v in kwargs.items()}
@@ -180,13 +178,15 @@ class _Planner:
             given,
             before,
             after,
-            name != "threshold",
+            name != "threshold"
+            or not on_cpu,  # only there does torch compare with the exact number
         )
 
     def _dead_input(self, region: Region) -> Node | None:
         """An input that has the first result's layout, and whose memory nothing else can reach."""
         result = example(region.results[0])
-        if region.needs_gradient or elements(region.last) < _WORTH_REUSING:
+        size = math.prod(result.shape)
+        if region.needs_gradient or (isinstance(size, int) and size < _WORTH_REUSING):
             return None
         for node in region.tensors:
             value = example(node)
@@ -205,7 +205,7 @@ class _Planner:
         return self._analysis.is_fresh(node)
 
 
-def _saving_the_result(region: Region, step: Step) -> _Replacement | str:
+def _saving_the_result(region: Region, step: Step) -> Replacement | str:
     name, args, kwargs = step.call[:3]
     if name not in _FROM_RESULT or args[:1] != tuple(step.tensors):
         return "it would save more for the backward pass than torch does"
@@ -215,9 +215,36 @@ def _saving_the_result(region: Region, step: Step) -> _Replacement | str:
         return "its result does not determine its gradient"
     if not _sets_order(step.tensors[0], region):
         return "its result would not have the strides that torch gives it"
-    LOG.info("fused %s (saving its result)", region)
-    return _Replacement(
-        region, dynamo.activation_node, (keys.of(op), step.call.in_place, name, *values)
+    kernel = launchers.saving_result(keys.of(op), step.call.in_place, name, values[1:])
+    return _guarded(region, kernel, step.tensors, ["saving its result"])
+
+
+def _guarded(
+    region: Region,
+    kernel: launchers.Launcher,
+    args: Sequence[Node],
+    notes: Sequence[str],
+    pad: Node | None = None,
+) -> Replacement:
+    """``pad`` is the padding of the region's one result, if the kernel does that too."""
+    nodes = [step.node for step in region.steps] + ([pad] if pad else [])
+    results = [pad] if pad else region.results
+    torchs = guards.unfused(nodes, args, results)
+    if region.numbers:
+        dtypes = {step.dtype for step in region.steps if step.numbers}
+        largest = min(torch.finfo(dtype).max for dtype in dtypes)
+        kernel = guards.checking_numbers(kernel, torchs, len(region.numbers), largest)
+    return Replacement(
+        str(region),
+        ", ".join(notes),
+        nodes,
+        region.last,
+        guards.checking_tensors(str(region), kernel, torchs, args),
+        args,
+        region.constants,
+        results,
+        math.prod(example(region.last).shape),
+        gains.least_elements(region),
     )
 
 

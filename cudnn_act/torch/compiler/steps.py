@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import inspect
 import logging
 import math
@@ -12,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.torch.compiler import layouts
 from cudnn_act.torch.compiler.calls import CASTS, OWN, Call, Effect, call_of, effect_of
 from cudnn_act.torch.compiler.facts import example, holds_a_number, is_dense, storage
 from cudnn_act.torch.functions import CONDITIONS, FROM_TORCH, Row, Saves
@@ -41,6 +43,15 @@ class Step:
     #: The dtype that torch computes it for: its own, or for a comparison that of its operands.
     dtype: torch.dtype
 
+    @functools.cached_property
+    def is_alias(self) -> bool:
+        """Whether it is a cast to the dtype that its input is predicted to have already.
+
+        Models are full of these, and each would split a kernel. They stay in the graph, where they
+        matter if the prediction is wrong, but a kernel sees through them.
+        """
+        return self.call.name == "cast" and example(self.node) is example(self.tensors[0])
+
     @property
     def target(self) -> Node | None:
         """The tensor that it overwrites."""
@@ -63,10 +74,12 @@ class Analysis:
         self._lasting = {storage(n) for n in graph.nodes if n.op in ("placeholder", "get_attr")}
         #: For each storage, the nodes that may write to it, each with the tensor that it is given.
         self._writers = collections.defaultdict[object, list[tuple[Node, Node]]](list)
+        #: For each tensor that a step overwrites, that step's node.
+        self.overwriter: dict[Node, Node] = {}
         epoch = 0
         for node in list(graph.nodes):
             call = call_of(node)
-            if call and _returns_its_input(node, call):
+            if call and _is_idle_dropout(call):
                 node.replace_all_uses_with(call.args[0])
                 graph.erase_node(node)
                 continue
@@ -76,13 +89,14 @@ class Analysis:
                 step = None
             if step:
                 self.steps[node] = step
-            self.effects[node] = Effect.FRESH if step else effect_of(node)
+            self.effects[node] = Effect.FRESH if step and not step.is_alias else effect_of(node)
             if self.effects[node] in (Effect.UNKNOWN, Effect.UPDATING) and node.op != "output":
                 epoch += 1
                 for given in node.all_input_nodes:
                     self._writers[storage(given)].append((node, given))
             elif step and step.target:
                 self._writers[storage(node)].append((node, step.target))
+                self.overwriter[step.target] = node
             self.epoch[node] = epoch
 
     def may_be_overwritten(self, tensor: Node, after: Node) -> bool:
@@ -136,6 +150,8 @@ class Analysis:
             reason = "an argument is neither a tensor nor a real number"
         if call.name != OWN and not _binds(row, call):
             reason = "it has an option that no kernel has"
+        if not (reason or call.in_place or layouts.has_its_real_order(node)):
+            reason = "torch gives its result another memory order than it predicts"
         if reason:
             LOG.info("left %s: %s", node.name, reason)
             return None
@@ -148,7 +164,7 @@ class Analysis:
     def _objection(self, node: Node, call: Call, tensors: list[Node]) -> str | None:
         every = [node, *tensors]
         if not tensors or not all(map(is_dense, every)):
-            return "not all of its tensors are plain floats or conditions on a CPU or an NVIDIA GPU"
+            return "not all of its tensors are plain floats or conditions on a device with kernels"
         if any(map(self.is_reshaped, every)):
             return "one of its tensors is reshaped in place"
         if len({example(each).device for each in every}) > 1:
@@ -176,6 +192,13 @@ def _irregularity(call: Call, dtype: torch.dtype, tensors: list[Node]) -> str | 
     has_condition = bool in map(type, given) or any(v.dtype is torch.bool for v in values)
     if call.name in ("sub", "rsub") and has_condition:
         return "it subtracts a condition"
+    if call.name == "softshrink" and dtype.itemsize == 2:
+        lambd = call.argument(1, "lambd", 0.5)
+        if (
+            isinstance(lambd, Node)
+            or torch.tensor(lambd, dtype=dtype, device="cpu").item() != lambd
+        ):
+            return "whether torch rounds its lambd depends on the version and the device"
     if call.name == "batch_norm":
         kinds = {(value.ndim, value.dtype) for value in values[1:]}
         if kinds not in ({(1, dtype)}, {(1, torch.promote_types(dtype, torch.float32))}):
@@ -201,13 +224,12 @@ def _has_options(cast: Call) -> bool:
     return any(is_flag) or not cast.kwargs.keys() <= {"dtype", "device", "other"}
 
 
-def _returns_its_input(node: Node, call: Call) -> bool:
-    """Models are full of casts and dropouts that do nothing, and each would split a kernel."""
-    if not (call.args and isinstance(given := call.args[0], Node) and is_dense(given)):
+def _is_idle_dropout(call: Call) -> bool:
+    """Models are full of dropouts that return their input, and each would split a kernel."""
+    given = call.args[0] if call.name == "dropout" and call.args else None
+    if not (isinstance(given, Node) and is_dense(given)):
         return False
-    if call.name == "dropout":
-        return call.argument(2, "training") is False or call.argument(1, "p") == 0
-    return call.name in CASTS and not _has_options(call) and example(node) is example(given)
+    return call.argument(2, "training") is False or call.argument(1, "p") == 0
 
 
 def _reshaped(node: Node) -> list[Node]:

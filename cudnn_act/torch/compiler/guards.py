@@ -1,0 +1,89 @@
+"""Checking a region's real arguments against those that its kernel was planned for.
+
+Dynamo guards the graph's inputs, but what lies between them is only predicted. If a prediction
+turns out wrong, or a symbolic number has a value that the kernel refuses, torch's own ops run.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from cudnn_act.memo import Memo
+from cudnn_act.torch.compiler import layouts
+from cudnn_act.torch.compiler.facts import example
+from cudnn_act.torch.compiler.launchers import Launcher
+from cudnn_act.torch.compiler.steps import LOG
+
+
+def unfused(nodes: Sequence[Node], args: Sequence[Node], results: Sequence[Node]) -> Launcher:
+    """A function of ``args`` that runs the nodes themselves. Few are ever called, so it is lazy."""
+
+    @functools.cache
+    def build() -> Callable[..., Any]:
+        graph = Graph()
+        new = {node: graph.placeholder(node.name) for node in args}
+        for node in nodes:
+            new[node] = graph.node_copy(node, new.__getitem__)
+        outputs = tuple(new[node] for node in results)
+        graph.output(outputs if len(outputs) > 1 else outputs[0])
+        return GraphModule(torch.nn.Module(), graph).forward
+
+    return lambda *values: build()(*values)
+
+
+def checking_tensors(
+    name: str, kernel: Launcher, torchs: Launcher, args: Sequence[Node]
+) -> Launcher:
+    """``kernel``, if each tensor has its example's dtype and memory order, and else ``torchs``."""
+    expected = {
+        n: (value.dtype, value.requires_grad, layouts.order_of(value))
+        for n, (node, value) in enumerate(zip(args, map(example, args), strict=True))
+        if isinstance(value, torch.Tensor) and not _is_fixed_by_dynamo(node)
+    }
+    places, chosen = tuple(expected), Memo[object, Launcher](256)
+
+    def choose(seen: Sequence[tuple[Any, ...]]) -> Launcher:
+        for place, (dtype, is_tracked, shape, strides) in zip(places, seen, strict=True):
+            planned, may_be_tracked, order = expected[place]
+            is_alike = dtype is planned and layouts.order(shape, strides) == order
+            if not is_alike or (is_tracked and not may_be_tracked):
+                LOG.info("left %s in this call: %s is not as torch predicted", name, args[place])
+                return torchs
+        return kernel
+
+    def fused(*values: Any) -> object:
+        seen = tuple(
+            [((t := values[n]).dtype, t.requires_grad, t.shape, t.stride()) for n in places]
+        )
+        return (chosen.get(seen) or chosen.remember(seen, choose(seen)))(*values)
+
+    return fused if places else kernel
+
+
+def _is_fixed_by_dynamo(node: Node) -> bool:
+    sizes = (*example(node).shape, *example(node).stride())
+    return node.op == "placeholder" and all(isinstance(size, int) for size in sizes)
+
+
+def checking_numbers(kernel: Launcher, torchs: Launcher, count: int, largest: float) -> Launcher:
+    """For a region whose last ``count`` arguments are numbers that only the call reveals.
+
+    torch computes ``celu`` with an infinite alpha, which our op refuses. It may also refuse a
+    number above ``largest``, which a kernel would take.
+    """
+
+    def fused_with_numbers(*values: Any) -> object:
+        if not any(largest < abs(number) < math.inf for number in values[-count:]):
+            try:
+                return kernel(*values)
+            except ValueError:  # numbers are checked before anything is written
+                pass
+        return torchs(*values)
+
+    return fused_with_numbers

@@ -1,0 +1,174 @@
+"""Giving Dynamo's higher-order ops the meaning that the user's code has in eager mode.
+
+A higher-order op is a node whose arguments include other graphs, its *bodies*. Dynamo puts some of
+them in place of ordinary calls, and expects AOTAutograd to interpret them. Run as they are, they
+give wrong gradients: its ``checkpoint`` draws new dropout masks, for one. This backend stays in
+front of AOTAutograd, so each such op is replaced here, and a function that has an unknown one is
+left to eager mode.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from cudnn_act.arrays import torch_internals
+from cudnn_act.torch.compiler import custom_functions, streams
+from cudnn_act.torch.compiler.facts import example
+
+Function: TypeAlias = Callable[..., Any]
+
+#: These run as they are. Either eager mode calls the very same op, as it does for `flex_attention`,
+#: or the op only calls the function that it stands for. Their bodies are left alone too.
+_AS_IN_EAGER_MODE = frozenset(
+    """associative_scan auto_functionalized auto_functionalized_v2 call_torchbind cond
+    custom_function_call dynamo_bypassing_wrapper executorch_call_delegate _export_tracepoint
+    flat_apply flex_attention flex_attention_backward flex_gemm hints_wrapper inline_asm_elementwise
+    invoke_leaf_function map_impl out_dtype print register_hook run_with_rng_state scan strict_mode
+    switch trace_wrapped triton_kernel_wrapper_functional triton_kernel_wrapper_mutation while_loop
+    while_loop_stack_output with_effects wrap wrap_with_autocast
+    wrap_with_set_grad_enabled""".split()  # noqa: SIM905
+)
+
+
+def replace(graph: Graph, state: Collection[Node]) -> None:
+    """Edit the graph in place. ``state`` has its inputs that are parameters or buffers."""
+    for node in list(graph.nodes):
+        if (name := torch_internals.higher_order_name(node.target)) is None:
+            continue
+        bodies = [each for each in node.all_input_nodes if _body(each)]
+        if any(
+            streams.is_needed_by(n, node) for each in bodies for n in _nodes_within(_body(each))
+        ):
+            raise _refusal(node, f"a stream, an event or a leaf function inside {name}")
+        if name in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
+            _call(node, _checkpointed(node, state), node.args[1:])
+        elif name == "autograd_function_apply":
+            _call(node, _custom_function(node, state), node.args[2:])
+        elif name == "invoke_subgraph":  # from `torch.compiler.nested_compile_region`
+            _call(node, _nested(node, state), node.args[2:])
+        elif name in ("cond", "switch") and not isinstance(_value(node.args[0]), torch.Tensor):
+            *_, operands = node.args
+            _call(node, _branching(node, state), (node.args[0], *operands))
+        elif name not in _AS_IN_EAGER_MODE and not torch_internals.has_eager_form(node.target):
+            raise _refusal(node, f"torch's higher-order op {name}")
+        for unused in (each for each in bodies if not each.users):
+            graph.erase_node(unused)
+
+
+def _refusal(node: Node, what: str) -> Exception:
+    reason = f"the cudnn_act backend leaves a function to eager mode, because it has {what}"
+    warnings.warn(f"{reason}:\n{node.stack_trace}", stacklevel=1)
+    return torch_internals.skipping(reason)
+
+
+def _call(node: Node, function: Function, args: Sequence[Any]) -> None:
+    node.target, node.args, node.kwargs = function, tuple(args), {}
+
+
+def _value(argument: object) -> object:
+    return example(argument) if isinstance(argument, Node) else argument
+
+
+def _body(argument: Any) -> Any:
+    """The graph that an argument names, or None."""
+    if argument.op != "get_attr":
+        return None
+    found = operator.attrgetter(argument.target)(argument.graph.owning_module)
+    return found if isinstance(found, GraphModule) else None
+
+
+def _runnable(body: GraphModule, operands: Sequence[Any], state: Collection[Node]) -> Function:
+    inputs = zip(body.graph.find_nodes(op="placeholder"), operands, strict=False)
+    replace(
+        body.graph, {node for node, given in inputs if isinstance(given, Node) and given in state}
+    )
+    return GraphModule(body, body.graph).forward
+
+
+def _checkpointed(node: Node, state: Collection[Node]) -> Function:
+    """A call of the real ``checkpoint``.
+
+    Dynamo has made arguments of the parameters and buffers that the block uses. ``checkpoint``
+    would save those, so offloading would copy each weight and batch norm's counter would fail the
+    version check. They are passed in a closure again.
+    """
+    body, operands = _body(node.args[0]), node.args[1:]
+    block = _runnable(body, operands, state)
+    is_saved = [not (isinstance(each, Node) and each in state) for each in operands]
+    # The graph around it was traced for this form, which gives the reentrant one's gradients too.
+    options: dict[str, Any] = {**node.kwargs, "use_reentrant": False}
+    if context_fn := torch_internals.checkpoint_context(body):
+        options["context_fn"] = context_fn
+    # Recomputing stops early by an exception. A graph has no `finally` that would leave a mode.
+    if any(map(_changes_a_mode, _nodes_within(body))):
+        options["early_stop"] = False
+
+    def run(held: Sequence[object], *saved: object) -> object:
+        others = iter(saved)
+        return block(*[next(others) if flag else v for v, flag in zip(held, is_saved, strict=True)])
+
+    def checkpointed(*values: object) -> object:
+        held = [None if flag else value for value, flag in zip(values, is_saved, strict=True)]
+        saved = itertools.compress(values, is_saved)
+        return checkpoint(functools.partial(run, held), *saved, **options)
+
+    return checkpointed
+
+
+def _nodes_within(module: GraphModule) -> Iterator[Node]:
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            yield from each.graph.nodes
+
+
+def _changes_a_mode(node: Node) -> bool:
+    """Such a call, as for ``no_grad`` or autocast, neither takes nor gives a tensor."""
+    values = map(example, (node, *node.all_input_nodes))
+    is_bare = node.op == "call_function" and example(node) is None
+    return is_bare and not any(isinstance(value, torch.Tensor) for value in values)
+
+
+def _custom_function(node: Node, state: Collection[Node]) -> Function:
+    forward, backward = map(_body, node.args[:2])
+    if unknown := node.kwargs.keys() - custom_functions.Options._fields:
+        raise _refusal(node, f"an autograd.Function with {', '.join(unknown)}")
+    options = custom_functions.Options(**node.kwargs)  # type: ignore[arg-type]
+    if custom_functions.lacks_its_mark(forward.graph, options):
+        raise _refusal(node, "an autograd.Function that overwrites its input")
+    custom_functions.follow_grad_mode(backward.graph)
+    return custom_functions.applying(
+        _runnable(forward, node.args[2:], state),
+        _runnable(backward, (), ()),
+        options,
+    )
+
+
+def _nested(node: Node, state: Collection[Node]) -> Function:
+    block = _runnable(_body(node.args[0]), node.args[2:], state)
+
+    def nested(*values: object) -> object:
+        return block(*values)
+
+    return nested
+
+
+def _branching(node: Node, state: Collection[Node]) -> Function:
+    """Eager mode simply calls the branch that a number selects, where the op would recompute it."""
+    _, *choices, operands = node.args
+    is_switch = isinstance(choices[0], Sequence)
+    named: Any = choices[0] if is_switch else choices[::-1]  # False, and then True
+    branches = [_runnable(_body(each), operands, state) for each in named]  # type: ignore[arg-type]
+
+    def branch(index: int, *values: object) -> object:
+        return branches[min(max(int(index), 0), len(branches) - 1)](*values)
+
+    return branch

@@ -1,0 +1,89 @@
+"""What decides the memory order of an op's result, and whether an example value has it right.
+
+Dynamo's example values are fake tensors. They get their strides from other code than real tensors
+do, and the two can disagree: a real batch norm makes a transposed input contiguous, for one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from cudnn_act.torch.compiler.facts import example, hint, hints
+
+
+class Order(NamedTuple):
+    """All that an elementwise op's choice of strides depends on, whatever the sizes are."""
+
+    #: Per axis, whether its length is 1.
+    ones: tuple[bool, ...]
+    #: The axes whose stride matters, from the smallest to the largest, and those with stride 0.
+    axes: tuple[int, ...]
+    broadcast: tuple[int, ...]
+
+
+def order(shape: Sequence[int], strides: Sequence[int]) -> Order:
+    # An axis of length 1 only matters where torch tells channels_last by it.
+    axes = [a for a, n in enumerate(shape) if n != 1 or (a == 1 and len(shape) >= 4)]
+    return Order(
+        tuple(n == 1 for n in shape),
+        tuple(a for a in _innermost_first(shape, strides) if a in axes and strides[a]),
+        tuple(a for a in axes if not strides[a]),
+    )
+
+
+def order_of(tensor: Tensor) -> Order:
+    return order(hints(tensor.shape), hints(tensor.stride()))
+
+
+def _innermost_first(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] != 1, -axis))
+
+
+def has_its_real_order(node: Node) -> bool:
+    """Whether the node's real function gives the order that its example value has.
+
+    This calls the function on tiny tensors that are laid out like its inputs. So it holds for the
+    installed torch and the tensors' device, and needs no table.
+    """
+    result = example(node)
+    tensors = [v for v in (result, *map(example, node.all_input_nodes)) if isinstance(v, Tensor)]
+    if all(_is_row_major(order_of(each)) for each in tensors):
+        return True
+
+    def stand_in(given: Node) -> Any:
+        value = example(given)
+        return _miniature(value, result.dtype) if isinstance(value, Tensor) else hint(value)
+
+    target: Any = node.target
+    args: Any = map_arg(node.args, stand_in)
+    function = getattr(Tensor, target) if node.op == "call_method" else target
+    try:
+        return order_of(function(*args, **map_arg(node.kwargs, stand_in))) == order_of(result)
+    except (RuntimeError, TypeError, ValueError):
+        return False
+
+
+def _is_row_major(found: Order) -> bool:
+    return not found.broadcast and list(found.axes) == sorted(found.axes, reverse=True)
+
+
+def _miniature(tensor: Tensor, result: torch.dtype) -> Tensor:
+    """At most two elements along each axis, with the same order of strides and the same gaps.
+
+    Floats get the result's dtype, because autocast may have made a mixed call possible.
+    """
+    shape, strides = hints(tensor.shape), hints(tensor.stride())
+    small, step, dense = [0] * len(shape), 1, 1
+    for axis in _innermost_first(shape, strides):
+        if strides[axis]:
+            small[axis] = step if strides[axis] == dense else 2 * step
+            if shape[axis] != 1:
+                step, dense = 2 * small[axis], strides[axis] * shape[axis]
+    dtype = result if result.is_floating_point and tensor.is_floating_point() else tensor.dtype
+    memory = torch.ones(step, dtype=dtype, device=tensor.device)
+    return memory.as_strided([min(n, 2) for n in shape], small)

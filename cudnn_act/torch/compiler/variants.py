@@ -1,0 +1,95 @@
+"""Putting the regions' calls into the graph, for the sizes of each call.
+
+Whether a region is large enough to gain follows from a call's real sizes. A graph with dynamic
+sizes therefore has several variants, one for each set of regions that is worth fusing. A small
+call then runs exactly torch's ops, as it would in a graph that was compiled for its sizes.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from cudnn_act.memo import Memo
+from cudnn_act.torch.compiler.facts import example, hint
+from cudnn_act.torch.compiler.rewriting import Replacement
+from cudnn_act.torch.compiler.steps import LOG
+
+
+def forward(graph: Graph, replacements: Sequence[Replacement]) -> Callable[..., Any]:
+    """The function that runs the graph, with a kernel for each region that is large enough."""
+    sizes = [_formula(each.elements) for each in replacements]
+    symbols = {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
+    inputs = [_formula(example(node)) for node in graph.find_nodes(op="placeholder")]
+    places = {symbol: n for n, symbol in enumerate(inputs) if symbol in symbols}
+    # A size that the inputs do not determine counts as what it was when the graph was traced.
+    sizes = [
+        size if getattr(size, "free_symbols", set()) <= places.keys() else hint(each.elements)
+        for size, each in zip(sizes, replacements, strict=True)
+    ]
+    variant = functools.cache(functools.partial(_variant, graph, replacements))
+
+    def choose(values: Sequence[int]) -> Callable[..., Any]:
+        given = dict(zip(places, values, strict=True))
+        real = {
+            size: size if isinstance(size, int) else int(size.xreplace(given)) for size in {*sizes}
+        }
+        pairs = zip(sizes, replacements, strict=True)
+        return variant(tuple([real[size] >= each.least_elements for size, each in pairs]))
+
+    if not places:
+        return choose(())
+    by_sizes, positions = Memo[object, Callable[..., Any]](4096), tuple(places.values())
+
+    def run(*args: Any) -> object:
+        values = tuple([args[n] for n in positions])
+        return (by_sizes.get(values) or by_sizes.remember(values, choose(values)))(*args)
+
+    return run
+
+
+def _formula(size: object) -> Any:
+    """A symbolic size as a SymPy expression, an integer as it is, and None for all else."""
+    if isinstance(size, torch.SymInt):
+        return size.node.expr
+    return size if isinstance(size, int) else None
+
+
+def _variant(
+    original: Graph, replacements: Sequence[Replacement], is_fused: Sequence[bool]
+) -> Callable[..., Any]:
+    by_last: dict[Node, Replacement] = {}
+    for each, is_worth_it in zip(replacements, is_fused, strict=True):
+        if is_worth_it:
+            LOG.info("fused %s%s", each.name, f" ({each.notes})" * bool(each.notes))
+            by_last[each.place] = each
+        else:
+            LOG.info("left %s: too small to gain", each.name)
+    replaced = {node for each in by_last.values() for node in each.nodes}
+    graph, new = Graph(), dict[Node, Node]()
+    for node in original.nodes:
+        if node in by_last:
+            new |= _insert(graph, by_last[node], new)
+        elif node not in replaced:
+            new[node] = graph.node_copy(node, new.__getitem__)
+    return GraphModule(original.owning_module or {}, graph).forward
+
+
+def _insert(graph: Graph, replacement: Replacement, new: dict[Node, Node]) -> dict[Node, Node]:
+    """Add a region's call, and give the new node for each of its results."""
+    args = tuple(
+        graph.call_method("detach", (new[node],)) if node in replacement.detached else new[node]
+        for node in replacement.args
+    )
+    call = graph.call_function(replacement.function, args)
+    if len(replacement.results) == 1:
+        return {replacement.results[0]: call}
+    return {
+        result: graph.call_function(operator.getitem, (call, index))
+        for index, result in enumerate(replacement.results)
+    }
