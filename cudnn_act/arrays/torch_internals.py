@@ -237,10 +237,15 @@ def reads_object_table(target: object) -> bool:
     return is_op or target is find("object_of_graph")
 
 
-def traced_names() -> set[str]:
-    """The names in the code behind the graph that is being compiled, but for Dynamo's wrappers."""
-    codes = (c for c in _torch.traced_code() or () if "DynamoAutogradFunction" not in c.co_qualname)
-    return {name for code in codes for name in (*code.co_names, *code.co_freevars)}
+def traced_code() -> list[types.CodeType]:
+    """The functions behind the graph that is being compiled, but for Dynamo's own wrappers."""
+    return [c for c in _torch.traced_code() or () if "DynamoAutogradFunction" not in c.co_qualname]
+
+
+def opens_transform(target: object) -> bool:
+    """Whether it is a function by which a compiled graph starts a transform of ``torch.func``."""
+    names = [f"_{transform}_increment_nesting" for transform in ("grad", "jvp", "vmap")]
+    return getattr(target, "__name__", None) in names
 
 
 def skipping(reason: str) -> Exception:

@@ -55,7 +55,8 @@ class Call:
         self.floats = [slot for slot, spec in enumerate(arrays) if spec.dtype.is_float]
 
         # Results are of the first float array's kind and dtype, or else those of the arithmetic.
-        model = arrays[self.floats[0]] if self.floats else arrays[0] if arrays else _NO_ARRAY
+        leading = self.floats[definition.leading] if self.floats else 0
+        model = arrays[leading] if arrays else _NO_ARRAY
         dtype = DType.FLOAT32 if any(a.dtype.is_quantized for a in arrays) else DType.FLOAT64
         dtype = model.dtype if self.floats else dtype
         self.device = model.device

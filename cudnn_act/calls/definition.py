@@ -21,6 +21,8 @@ class Definition:
     #: Those of its parameters.
     names: tuple[str, ...]
     native: Native | None = None
+    #: Which of a call's float arrays gives the results their kind, dtype and memory order.
+    leading = 0
 
     def inline(self, values: Sequence[object]) -> object:
         """Record the formula in the current graph."""

@@ -138,15 +138,72 @@ def test_an_overwritten_input_of_a_block_is_an_error(torch, usual, checkpoint):
         y.sum().backward()
 
 
-def test_recomputing_leaves_no_mode_switched_on(torch, usual, checkpoint):
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_recomputing_leaves_no_mode_switched_on(torch, usual, checkpoint, where):
+    attention = torch.nn.attention
+
     def block(t):
-        with torch.autocast("cpu", torch.bfloat16):
+        with (
+            torch.autocast("cpu", torch.bfloat16),
+            attention.sdpa_kernel(attention.SDPBackend.MATH),
+        ):
             return t @ t
 
-    x = torch.randn(4, 4, requires_grad=True)
-    y = usual(lambda x: checkpoint(block, x), fullgraph=True)(x)
+    def modes():
+        nesting = torch.autocast_increment_nesting()
+        torch.autocast_decrement_nesting()
+        return nesting, torch.is_autocast_enabled("cpu"), torch.backends.cuda.flash_sdp_enabled()
+
+    x, before = torch.randn(4, 4, requires_grad=True), modes()
+    if where == "inside":
+        y = usual(lambda x: checkpoint(block, x), fullgraph=True)(x)
+    else:
+        y = checkpoint(usual(block, fullgraph=True), x)
     assert y.grad_fn._saved_self.dtype == torch.bfloat16  # which recomputes, on this thread
+    assert modes() == before
+
+
+def test_an_error_leaves_no_mode_switched_on(torch, usual):
+    def function(x, index):
+        with torch.no_grad(), torch.autocast("cpu"):
+            y = x.index_select(0, index)
+        with torch.inference_mode():
+            return torch.vmap(torch.sin)(y)
+
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        usual(function, fullgraph=True, dynamic=True)(torch.ones(3), torch.tensor([7, 8]))
+    assert torch.is_grad_enabled()
     assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_inference_mode_enabled()
+
+
+def test_a_reentrant_checkpoint_runs_its_whole_block_again(torch, usual):
+    model = torch.nn.BatchNorm1d(4)
+
+    def block(t):
+        y = t.sin()
+        model.running_mean.add_(1)
+        return y
+
+    f = usual(lambda x: torch.utils.checkpoint.checkpoint(block, x, use_reentrant=True))
+    f(torch.ones(4, requires_grad=True)).sum().backward()
+    assert model.running_mean.eq(2).all()
+
+
+def test_offloading_may_change_the_strides_that_an_outer_checkpoint_recomputes_from(
+    torch, fast, checkpoint, caplog
+):
+    def function(x, y):
+        return y * x.sigmoid() + 1
+
+    def gradients(f):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.contiguous(), lambda t: t):
+            z = checkpoint(f, x.t(), y)
+        return torch.autograd.grad(z.sum(), (x, y))
+
+    x, y = (torch.randn(5, 5, requires_grad=True) for _ in range(2))
+    torch.testing.assert_close(gradients(fast(function)), gradients(function))
+    assert len(fused(caplog)) == 2
 
 
 @pytest.mark.parametrize("sizes", [(100, 200), (100, 70_000, 100), (70_000, 100, 80_000, 1)])

@@ -64,6 +64,15 @@ def test_batch_norm_of_a_transposed_input_can_be_viewed_and_written_through(torc
         assert_alike(torch, usual(function)(x), function(x))
 
 
+def test_a_pooled_image_keeps_the_order_that_later_ops_go_by(torch, fast):
+    def function(x):
+        pooled = torch.nn.functional.adaptive_avg_pool2d(x, 1)
+        return torch.nn.functional.interpolate(pooled.sigmoid() * pooled + 1, scale_factor=2)
+
+    x = torch.randn(4, 8, 2, 2).to(memory_format=torch.channels_last)
+    assert_alike(torch, fast(function)(x), function(x))
+
+
 @pytest.mark.parametrize("surprise", ["strides", "dtype"])
 @pytest.mark.parametrize("trains", [False, True])
 def test_an_input_that_is_not_as_predicted_gets_torchs_ops(torch, fast, caplog, surprise, trains):

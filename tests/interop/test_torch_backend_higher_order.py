@@ -46,6 +46,8 @@ def test_a_custom_function_has_its_higher_derivatives(torch, fast):
 
 @pytest.mark.parametrize("wrap", ["once_differentiable", "no_grad"])
 def test_a_backward_that_sets_grad_mode_is_differentiated_only_once(torch, usual, wrap):
+    if torch.__version__ < "2.13":
+        pytest.skip("this torch's custom functions are left to eager mode")
     wrap = torch.no_grad() if wrap == "no_grad" else torch.autograd.function.once_differentiable
     function, x = exponential(torch, wrap), torch.linspace(-1, 1, 6).requires_grad_()
     found = derivatives(torch, usual(function, fullgraph=True), x, 1)
@@ -78,6 +80,36 @@ def test_what_a_custom_function_saves_is_checked_and_released(torch, fast):
         assert memory() is None
     finally:
         gc.enable()
+
+
+def test_a_custom_function_may_alias_and_repeat_its_tensors(torch, usual):
+    class Odd(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, other):
+            ctx.save_for_backward(x.contiguous())
+            ctx.y = (x * other).add_(1).to(x.dtype)
+            return ctx.y
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * ctx.saved_tensors[0], dy * 5 * (ctx.y > 0)
+
+    x = torch.linspace(-1, 1, 6, requires_grad=True)
+    for f in (lambda x: Odd.apply(x, x) * 2), (lambda x: Odd.apply(x, x.sin()).mul_(2)):
+        assert_alike(torch, derivatives(torch, usual(f), x, 1), derivatives(torch, f, x, 1))
+
+
+def test_a_custom_function_keeps_its_backward_under_torch_func(torch, usual):
+    class Round(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.round())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, dy: dy)
+
+    x = torch.linspace(-1, 1, 6, requires_grad=True)
+    assert usual(torch.func.grad(lambda x: (Round.apply(x) * 3).sum()))(x).eq(3).all()
+    usual(torch.vmap(lambda x: Round.apply(x) * 3))(x).sum().backward()
+    assert x.grad.eq(3).all()
 
 
 def programs(torch):

@@ -11,7 +11,7 @@ import importlib.metadata
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from cudnn_act.arrays import torch_internals
 
@@ -45,10 +45,8 @@ def backend(
     # arguments must keep finding the same graph, even after a more general one has been compiled.
     torch_internals.keep_graphs_in_order()
 
-    graph = Graph(module)  # a copy, because Dynamo goes on using its own
-    graph.output(graph.graph_copy(module.graph, {}))
-    state = set(filter(torch_internals.is_module_state, graph.find_nodes(op="placeholder")))
-    higher_order.replace(graph, state)
+    inputs = module.graph.find_nodes(op="placeholder")
+    graph = higher_order.replaced(module, map(torch_internals.is_module_state, inputs))
     has_streams = streams.insert_switches(graph)
     plan = rewriting.plan(graph, example_inputs, bool(options and options["eager_rounding"]))
     forward = variants.forward(graph, plan)

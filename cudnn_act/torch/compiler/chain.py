@@ -36,10 +36,14 @@ class Link(NamedTuple):
 
 class Chain(Definition):
     def __init__(
-        self, arguments: int, links: Sequence[Link], results: Sequence[tuple[Ref, DType]]
+        self,
+        arguments: int,
+        links: Sequence[Link],
+        results: Sequence[tuple[Ref, DType]],
+        leading: int,
     ) -> None:
         self.name, self.names = "region", tuple(f"argument {n}" for n in range(arguments))
-        self._links, self._results = links, results
+        self._links, self._results, self.leading = links, results, leading
 
     def inline(self, values: Sequence[Any]) -> object:
         # torch takes a condition for 0 or 1, which our ops only do if it is not an argument.

@@ -7,8 +7,7 @@ which silently drops terms from a second derivative.
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,18 +16,14 @@ from torch.fx import Graph
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.errors import Error
-from cudnn_act.torch.compiler.facts import example
 
-#: Code that uses none of these names does the same whether grad mode is on or off. The last one is
-#: in the wrapper that `@torch.no_grad()` makes.
+#: Before 2.13, Dynamo drops `mark_dirty`, and loses gradients where arguments or results coincide.
+ARE_TRACED_FAITHFULLY = torch.__version__ >= "2.13"
+#: Code that uses none of these names does the same whether grad mode is on or off.
 _GRAD_MODE = frozenset(
     (
-        "enable_grad",
-        "inference_mode",
-        "is_grad_enabled",
-        "no_grad",
-        "set_grad_enabled",
-        "ctx_factory",
+        *("enable_grad", "inference_mode", "is_grad_enabled", "no_grad", "set_grad_enabled"),
+        "ctx_factory",  # in the wrapper that `@torch.no_grad()` makes
     )
 )
 
@@ -44,6 +39,18 @@ class Options(NamedTuple):
     output_grad_dtypes: Sequence[torch.dtype | None] | None = None
 
 
+def any_was_traced() -> bool:
+    """Whether the graph has a function's ``forward``, which Dynamo may have merely inlined."""
+    forwards = {getattr(each.forward, "__code__", None) for each in _below(torch.autograd.Function)}
+    return not forwards.isdisjoint(torch_internals.traced_code())
+
+
+def _below(base: type[torch.autograd.Function]) -> Iterator[type[torch.autograd.Function]]:
+    for each in base.__subclasses__():
+        yield each
+        yield from _below(each)
+
+
 def follow_grad_mode(backward: Graph) -> None:
     """Remove the two nodes by which a backward graph turns grad mode off, and then on again."""
     switches = [node for node in backward.nodes if torch_internals.sets_grad_mode(node.target)]
@@ -52,49 +59,27 @@ def follow_grad_mode(backward: Graph) -> None:
         backward.erase_node(switches[-1])
 
 
-def lacks_its_mark(forward: Graph, options: Options) -> bool:
-    """torch 2.11 drops ``ctx.mark_dirty``, so the overwritten input would keep its old history."""
-    inputs = (example(node) for node in forward.find_nodes(op="placeholder"))
-    writes = any(isinstance(x, Tensor) and torch_internals.writes_to(x) for x in inputs)
-    return writes and not options.dirty_idx and "mark_dirty" in torch_internals.traced_names()
-
-
 def applying(
     forward_graph: Callable[..., Any], backward_graph: Callable[..., Any], options: Options
 ) -> Callable[..., Any]:
     """The forward graph gives the outputs and the saved values. The other takes dys and those."""
     # Dynamo traces a backward function with grad mode off, and notes no question about that. So
     # its graph only serves for double backward if none of the traced code could have asked.
-    is_once_differentiable = not _GRAD_MODE.isdisjoint(torch_internals.traced_names())
+    names = (code.co_names + code.co_freevars for code in torch_internals.traced_code())
+    is_once_differentiable = not all(map(_GRAD_MODE.isdisjoint, names))
+    checked = sorted(options.saved_for_backward_idx)
 
     class Traced(torch.autograd.Function):
-        """``call`` carries the saved values from ``forward`` to ``setup_context``."""
-
         @staticmethod
-        def forward(call: Any, *inputs: object) -> object:
-            outputs, call.saved = forward_graph(*inputs)
-            call.places = {id(value): n for n, value in enumerate((*inputs, *outputs))}
-            return outputs
-
-        @staticmethod
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: Any) -> None:
-            call, known = inputs[0], (*inputs[1:], *outputs)
-            ctx.attributes, tensors = {}, []
-            for n, value in enumerate(call.saved):
-                # Under `torch.func`, the inputs and outputs here are wrappers of `forward`'s.
-                place = call.places.get(id(value), -1)
-                kept = value if place < 0 else known[place]
-                # An output that was an attribute would form a cycle with its own node.
-                is_output = place >= len(inputs) - 1 and isinstance(value, Tensor)
-                if n in options.saved_for_backward_idx or is_output:
-                    tensors.append(kept)
-                else:
-                    ctx.attributes[n] = kept
-            ctx.save_for_backward(*tensors)
+        def forward(ctx: Any, *inputs: object) -> object:
+            outputs, saved = forward_graph(*inputs)
+            ctx.save_for_backward(*[saved[n] for n in checked])
+            ctx.attributes = {n: value for n, value in enumerate(saved) if n not in checked}
             ctx.mark_dirty(*[outputs[n] for n in options.dirty_idx])
             ctx.mark_non_differentiable(*[outputs[n] for n in options.non_differentiable_idx])
             if options.output_grad_dtypes is not None:
                 ctx.set_output_grad_dtype(*options.output_grad_dtypes)
+            return outputs
 
         @staticmethod
         def backward(ctx: Any, *dys: object) -> tuple[object, ...]:
@@ -106,12 +91,12 @@ def applying(
                 found = backward_graph(*dys, *saved)
             if builds_a_graph and is_once_differentiable:
                 found = [g if g is None else _Final.apply(g, *dys, *saved) for g in found]
-            return None, *found
+            return tuple(found)
 
     torch_internals.never_compile([Traced.backward.__code__])
 
     def custom_function(*inputs: object) -> object:
-        return Traced.apply(types.SimpleNamespace(), *inputs)
+        return Traced.apply(*inputs)
 
     return custom_function
 
@@ -119,15 +104,9 @@ def applying(
 class _Final(torch.autograd.Function):
     """A gradient that depends on ``sources``, and for which a further derivative is an error."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(gradient: Tensor, *sources: object) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, *sources: object) -> Tensor:
         return gradient.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: object, output: object) -> None:
-        pass
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:

@@ -63,8 +63,21 @@ def same_shape(a: Tensor, b: Tensor) -> bool:
 
 def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     """That of an axis of length 1 only matters where torch tells channels_last by it."""
-    rows = enumerate(zip(hints(tensor.shape), hints(tensor.stride()), strides, strict=True))
-    return all(a == b or (n == 1 and (axis != 1 or tensor.ndim < 4)) for axis, (n, a, b) in rows)
+    shape, own = hints(tensor.shape), hints(tensor.stride())
+    is_alike = all(a == b or n == 1 for n, a, b in zip(shape, own, strides, strict=True))
+    return is_alike and is_channels_last(shape, own) == is_channels_last(shape, strides)
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether torch takes it for channels_last, and so gives that order to its convolution."""
+    if len(shape) not in (4, 5) or not strides[1] or 0 in shape:
+        return False
+    least = 0
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
 
 
 def laid_out_alike(a: Tensor, b: Tensor) -> bool:

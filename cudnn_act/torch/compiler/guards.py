@@ -18,6 +18,7 @@ from cudnn_act.memo import Memo
 from cudnn_act.torch.compiler import layouts
 from cudnn_act.torch.compiler.facts import example
 from cudnn_act.torch.compiler.launchers import Launcher
+from cudnn_act.torch.compiler.regions import Region
 from cudnn_act.torch.compiler.steps import LOG
 
 
@@ -38,7 +39,7 @@ def unfused(nodes: Sequence[Node], args: Sequence[Node], results: Sequence[Node]
 
 
 def checking_tensors(
-    name: str, kernel: Launcher, torchs: Launcher, args: Sequence[Node]
+    region: Region, kernel: Launcher, torchs: Launcher, args: Sequence[Node]
 ) -> Launcher:
     """``kernel``, if each tensor has its example's dtype and memory order, and else ``torchs``."""
     expected = {
@@ -47,13 +48,16 @@ def checking_tensors(
         if isinstance(value, torch.Tensor) and not _is_fixed_by_dynamo(node)
     }
     places, chosen = tuple(expected), Memo[object, Launcher](256)
+    whole = layouts.order_of(example(region.last)).ones
 
     def choose(seen: Sequence[tuple[Any, ...]]) -> Launcher:
         for place, (dtype, is_tracked, shape, strides) in zip(places, seen, strict=True):
             planned, may_be_tracked, order = expected[place]
-            is_alike = dtype is planned and layouts.order(shape, strides) == order
-            if not is_alike or (is_tracked and not may_be_tracked):
-                LOG.info("left %s in this call: %s is not as torch predicted", name, args[place])
+            found = layouts.order(shape, strides)
+            if found.ones != whole:  # what is broadcast has no say in that
+                found = found._replace(is_channels_last=order.is_channels_last)
+            if dtype is not planned or found != order or (is_tracked and not may_be_tracked):
+                LOG.info("left %s in this call: %s is not as torch predicted", region, args[place])
                 return torchs
         return kernel
 

@@ -13,7 +13,7 @@ import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -21,7 +21,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.torch.compiler import custom_functions, streams
+from cudnn_act.torch.compiler import custom_functions, modes, streams
 from cudnn_act.torch.compiler.facts import example
 
 Function: TypeAlias = Callable[..., Any]
@@ -39,9 +39,15 @@ _AS_IN_EAGER_MODE = frozenset(
 )
 
 
-def replace(graph: Graph, state: Collection[Node]) -> None:
-    """Edit the graph in place. ``state`` has its inputs that are parameters or buffers."""
+def replaced(module: GraphModule, is_state: Iterable[bool]) -> Graph:
+    """A copy of its graph to run. ``is_state`` marks the inputs that are parameters or buffers."""
+    graph = Graph(module)
+    graph.output(graph.graph_copy(module.graph, {}))
+    state = set(itertools.compress(graph.find_nodes(op="placeholder"), is_state))
     for node in list(graph.nodes):
+        is_transform = torch_internals.opens_transform(node.target)
+        if is_transform and custom_functions.any_was_traced():  # whose backward Dynamo may drop
+            raise _refusal(node, "an autograd.Function beside a transform of torch.func")
         if (name := torch_internals.higher_order_name(node.target)) is None:
             continue
         bodies = [each for each in node.all_input_nodes if _body(each)]
@@ -62,11 +68,12 @@ def replace(graph: Graph, state: Collection[Node]) -> None:
             raise _refusal(node, f"torch's higher-order op {name}")
         for unused in (each for each in bodies if not each.users):
             graph.erase_node(unused)
+    return graph
 
 
 def _refusal(node: Node, what: str) -> Exception:
     reason = f"the cudnn_act backend leaves a function to eager mode, because it has {what}"
-    warnings.warn(f"{reason}:\n{node.stack_trace}", stacklevel=1)
+    warnings.warn(f"{reason}\n{node.stack_trace or ''}".rstrip(), stacklevel=1)
     return torch_internals.skipping(reason)
 
 
@@ -87,11 +94,8 @@ def _body(argument: Any) -> Any:
 
 
 def _runnable(body: GraphModule, operands: Sequence[Any], state: Collection[Node]) -> Function:
-    inputs = zip(body.graph.find_nodes(op="placeholder"), operands, strict=False)
-    replace(
-        body.graph, {node for node, given in inputs if isinstance(given, Node) and given in state}
-    )
-    return GraphModule(body, body.graph).forward
+    graph = replaced(body, (isinstance(each, Node) and each in state for each in operands))
+    return modes.runnable(graph, body)
 
 
 def _checkpointed(node: Node, state: Collection[Node]) -> Function:
@@ -108,8 +112,7 @@ def _checkpointed(node: Node, state: Collection[Node]) -> Function:
     options: dict[str, Any] = {**node.kwargs, "use_reentrant": False}
     if context_fn := torch_internals.checkpoint_context(body):
         options["context_fn"] = context_fn
-    # Recomputing stops early by an exception. A graph has no `finally` that would leave a mode.
-    if any(map(_changes_a_mode, _nodes_within(body))):
+    if node.kwargs.get("use_reentrant") is not False:  # that form recomputes the whole block
         options["early_stop"] = False
 
     def run(held: Sequence[object], *saved: object) -> object:
@@ -130,25 +133,18 @@ def _nodes_within(module: GraphModule) -> Iterator[Node]:
             yield from each.graph.nodes
 
 
-def _changes_a_mode(node: Node) -> bool:
-    """Such a call, as for ``no_grad`` or autocast, neither takes nor gives a tensor."""
-    values = map(example, (node, *node.all_input_nodes))
-    is_bare = node.op == "call_function" and example(node) is None
-    return is_bare and not any(isinstance(value, torch.Tensor) for value in values)
-
-
 def _custom_function(node: Node, state: Collection[Node]) -> Function:
-    forward, backward = map(_body, node.args[:2])
+    if not custom_functions.ARE_TRACED_FAITHFULLY:
+        raise _refusal(node, "an autograd.Function or a tensor's hook, which need torch 2.13")
     if unknown := node.kwargs.keys() - custom_functions.Options._fields:
         raise _refusal(node, f"an autograd.Function with {', '.join(unknown)}")
-    options = custom_functions.Options(**node.kwargs)  # type: ignore[arg-type]
-    if custom_functions.lacks_its_mark(forward.graph, options):
-        raise _refusal(node, "an autograd.Function that overwrites its input")
-    custom_functions.follow_grad_mode(backward.graph)
+    forward, backward = map(_body, node.args[:2])
+    backward_graph = replaced(backward, ())
+    custom_functions.follow_grad_mode(backward_graph)
     return custom_functions.applying(
         _runnable(forward, node.args[2:], state),
-        _runnable(backward, (), ()),
-        options,
+        modes.runnable(backward_graph, backward),
+        custom_functions.Options(**node.kwargs),  # type: ignore[arg-type]
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -22,14 +23,15 @@ def allocating(operation: Operation) -> Launcher:
     return fused
 
 
-def tracking(operation: Operation, steps: int) -> Launcher:
+def tracking(operation: Operation, steps: Sequence[str]) -> Launcher:
     """Run the region under autograd, whose node saves every argument.
 
     A tensor made in inference mode cannot be saved for backward, so it is cloned first.
     """
+    checksum = zlib.crc32(" ".join(steps).encode())
 
     def fused_and_tracked(*values: Any) -> object:
-        marker = _marker(steps) if torch_internals.is_checkpointing() else None
+        marker = _marker(checksum) if torch_internals.is_checkpointing() else None
         result = operation.forward(tuple([v.clone() if _is_frozen(v) else v for v in values]))
         if marker is not None and (
             node := (result[0] if isinstance(result, tuple) else result).grad_fn
@@ -40,14 +42,14 @@ def tracking(operation: Operation, steps: int) -> Launcher:
     return fused_and_tracked
 
 
-def _marker(steps: int) -> torch.Tensor:
+def _marker(checksum: int) -> torch.Tensor:
     """Save an empty tensor, whose shape stands for the region.
 
     ``checkpoint`` hands each node the tensors that its second pass saves in the same place, and
     only compares their shapes and dtypes. Should that pass run other code, as when Dynamo has given
     up on the function, the marker makes this an error and not a wrong gradient.
     """
-    return torch.empty(0, steps, device="cpu", requires_grad=True).sin()
+    return torch.empty(0, checksum, device="cpu", requires_grad=True).sin()
 
 
 def saving_result(key: str, in_place: bool, mode: str, parameters: Sequence[object]) -> Launcher:

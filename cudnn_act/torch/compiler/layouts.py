@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from cudnn_act.torch.compiler.facts import example, hint, hints
+from cudnn_act.torch.compiler.facts import example, hint, hints, is_channels_last
 
 
 class Order(NamedTuple):
@@ -21,18 +21,20 @@ class Order(NamedTuple):
 
     #: Per axis, whether its length is 1.
     ones: tuple[bool, ...]
-    #: The axes whose stride matters, from the smallest to the largest, and those with stride 0.
+    #: The other axes, from the smallest stride to the largest, and those with stride 0.
     axes: tuple[int, ...]
     broadcast: tuple[int, ...]
+    #: Axes of length 1 count for this too.
+    is_channels_last: bool
 
 
 def order(shape: Sequence[int], strides: Sequence[int]) -> Order:
-    # An axis of length 1 only matters where torch tells channels_last by it.
-    axes = [a for a, n in enumerate(shape) if n != 1 or (a == 1 and len(shape) >= 4)]
+    axes = [a for a, n in enumerate(shape) if n != 1]
     return Order(
         tuple(n == 1 for n in shape),
         tuple(a for a in _innermost_first(shape, strides) if a in axes and strides[a]),
         tuple(a for a in axes if not strides[a]),
+        is_channels_last(shape, strides),
     )
 
 
@@ -69,7 +71,8 @@ def has_its_real_order(node: Node) -> bool:
 
 
 def _is_row_major(found: Order) -> bool:
-    return not found.broadcast and list(found.axes) == sorted(found.axes, reverse=True)
+    is_sorted = list(found.axes) == sorted(found.axes, reverse=True)
+    return is_sorted and not (found.broadcast or found.is_channels_last)
 
 
 def _miniature(tensor: Tensor, result: torch.dtype) -> Tensor:

@@ -105,8 +105,10 @@ class _Planner:
         first = reused or next((node for node in largest if _sets_order(node, region)), None)
         if first is None:
             return "its result would not have the strides that torch gives it"
-        args = [first, *(node for node in region.tensors if node is not first), *region.numbers]
-        operation, found = self._operation(region, args)
+        # Autograd saves the tensors in this order. For `checkpoint`, it must not follow strides.
+        in_order = region.tensors if region.needs_gradient else [first, *region.tensors]
+        args = [*dict.fromkeys(in_order), *region.numbers]
+        operation, found = self._operation(region, args, first)
         abstract = [_abstract(node) if node in region.tensors else 1.0 for node in args]
         try:
             recipe = operation.recipe(tuple(abstract))
@@ -122,7 +124,7 @@ class _Planner:
             kernel = launchers.overwriting(operation, len(region.results))
             notes.append(f"over {first.name}")
         elif region.needs_gradient:
-            kernel = launchers.tracking(operation, len(region.computed))
+            kernel = launchers.tracking(operation, [step.call.name for step in region.computed])
         else:
             kernel = launchers.allocating(operation)
         return _guarded(region, kernel, args, notes + [f"into {pad}"] * bool(pad), pad)
@@ -150,14 +152,17 @@ class _Planner:
         )
         return (pad, tuple(amounts), fill) if fits else (None, (), 0)
 
-    def _operation(self, region: Region, args: Sequence[Node]) -> tuple[Operation, list[str]]:
+    def _operation(
+        self, region: Region, args: Sequence[Node], first: Node
+    ) -> tuple[Operation, list[str]]:
         refs = {node: Ref(n) for n, node in enumerate([*args, *(s.node for s in region.computed)])}
         refs |= {step.node: refs[region.original(step.node)] for step in region.steps}
         wide = any(step.dtype is torch.float64 for step in region.steps)
         links = [self._link(step, refs) for step in region.computed]
         links, found = patterns.recovered(links, len(args), 1e-15 if wide else 1e-7)
         results = [(refs[node], _abstract(node).dtype) for node in region.results]
-        key = repr(details := (len(args), links, results))
+        leading = sum(example(node).is_floating_point() for node in args[: args.index(first)])
+        key = repr(details := (len(args), links, results, leading))
         if key not in _OPERATIONS:
             _OPERATIONS.remember(key, _of_chain(*details))
         return _OPERATIONS[key], found
@@ -239,7 +244,7 @@ def _guarded(
         ", ".join(notes),
         nodes,
         region.last,
-        guards.checking_tensors(str(region), kernel, torchs, args),
+        guards.checking_tensors(region, kernel, torchs, args),
         args,
         region.constants,
         results,

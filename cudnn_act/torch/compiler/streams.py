@@ -14,6 +14,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.torch.compiler.modes import add_input
 
 
 def _stream_of(node: Node) -> int | None:
@@ -39,8 +40,7 @@ def insert_switches(graph: Graph) -> bool:
     calls = [node for node in graph.nodes if node.op.startswith("call")]
     if all(_stream_of(node) is None for node in calls):
         return False
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        scope = graph.placeholder("stream_scope")
+    scope = add_input(graph, "stream_scope")
     # A graph drops each tensor after its last use. If that is on another stream than the tensor
     # came from, its memory could be reused too early. So such tensors are held to the end.
     shared = {

@@ -13,9 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from cudnn_act.memo import Memo
+from cudnn_act.torch.compiler import modes
 from cudnn_act.torch.compiler.facts import example, hint
 from cudnn_act.torch.compiler.rewriting import Replacement
 from cudnn_act.torch.compiler.steps import LOG
@@ -77,7 +78,7 @@ def _variant(
             new |= _insert(graph, by_last[node], new)
         elif node not in replaced:
             new[node] = graph.node_copy(node, new.__getitem__)
-    return GraphModule(original.owning_module or {}, graph).forward
+    return modes.runnable(graph, original.owning_module)
 
 
 def _insert(graph: Graph, replacement: Replacement, new: dict[Node, Node]) -> dict[Node, Node]:
