@@ -12,8 +12,8 @@ from benchmarks import timing
 from benchmarks.gpu.bench import Bench, Row
 
 
-def blocks(size: int) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
-    """Each one's name, class and input shape. ``size`` is a hidden width."""
+def blocks(size: int) -> Iterator[tuple[str, Any, tuple[int, ...], tuple[str, ...]]]:
+    """Each one's name, class, input shape and uses. ``size`` is a hidden width."""
     import torch
     from torch import nn
 
@@ -67,10 +67,13 @@ def blocks(size: int) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
             )
             return x + self.down(nn.functional.silu(self.gate(h)) * self.up(h))
 
-    side = size // 18
-    yield "ResNet bottlenecks", Bottleneck, (size // 16, size // 4, side, side)
-    yield "GPT-2 MLPs", Gpt2, (16, size, size)
-    yield "Llama MLPs", Llama, (16, size, size)
+    side, both = size // 18, ("inference", "training")
+    yield "ResNet bottlenecks", Bottleneck, (size // 16, size // 4, side, side), both
+    yield "GPT-2 MLPs", Gpt2, (16, size, size), both
+    yield "Llama MLPs", Llama, (16, size, size), both
+    # In these the host's time for each call decides, and not the GPU's memory.
+    yield "Llama MLPs, small batch", Llama, (2, size // 16, size), ("training",)
+    yield "Llama MLPs, one token", Llama, (1, 1, size), ("decoding",)
 
 
 def programs(bench: Bench) -> Iterator[Row]:
@@ -90,12 +93,13 @@ def programs(bench: Bench) -> Iterator[Row]:
         y[0, 0].sum().item()  # which waits for the GPU
         return y.detach()
 
-    for name, block, shape in blocks(bench.hidden):
+    for name, block, shape, uses in blocks(bench.hidden):
         x = torch.randn(shape, device=bench.torch_device, dtype=torch.bfloat16)
         model = torch.nn.Sequential(*(block() for _ in range(bench.rounds))).to(x)
         if x.ndim == 4:
             x, model = (each.to(memory_format=torch.channels_last) for each in (x, model))
-        for trains in (False, True):
+        for use in uses:
+            trains = use == "training"
             torch.compiler.reset()
             backends = {"ours": cat.backend, "torch.compile": bench.torch_compiler}
             models = {
@@ -106,7 +110,7 @@ def programs(bench: Bench) -> Iterator[Row]:
                 for who, m in (models | {"torch": model}).items()
             }
             found, want = runs["ours"]().float(), runs["torch"]().float()
-            row = {"op": name, "shape": "training" if trains else "inference"}
+            row = {"op": name, "shape": use}
             if (found - want).norm() <= 0.05 * want.norm():
                 yield {**row, "seconds": timing.race(runs, 2 * bench.rounds + 1)}
             else:
