@@ -5,7 +5,6 @@ The models are transformers' own, with random weights. Each contender has its ow
 
 import copy
 import functools
-import json
 import os
 import subprocess
 import sys
@@ -26,6 +25,7 @@ Row = dict[str, Any]
 
 BACKENDS = {"ours": "cudnn_act", "Inductor": "inductor"}
 MODELS = ("ResNet-50", "MobileNetV2", "GPT-2", "Llama")
+ACTIVATIONS = ("SiLU", "Tanh")
 _LLAMA = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
 
 
@@ -122,41 +122,61 @@ def saved_bytes(forward: Callable[[], object]) -> int:
     return sum(sizes.values())
 
 
-def physics() -> Iterator[Row]:
-    """A step's forward and backward passes. Inductor has no double backward."""
-    x = physics_informed.points(8192)
+def physics_step(activation: str, who: str) -> Callable[[], torch.Tensor]:
+    """A step's forward and backward passes, which gives the first layer's gradient."""
+    model = physics_informed.network(getattr(torch.nn, activation))
+    forward, loss, x = model, physics_informed.loss, physics_informed.points(8192)
+    if who == "ours":
+        forward = torch.compile(model, backend="cudnn_act")
+    elif who == "convert":
+        cat.convert(model)
+    elif who == "Inductor":  # which has no double backward, but can trace `autograd.grad`
+        loss = torch._dynamo.config.patch(trace_autograd_ops=True)(torch.compile(loss))
 
-    def step(model: Any, x: torch.Tensor) -> None:
+    def step() -> torch.Tensor:
         model.zero_grad()
-        physics_informed.loss(model, x).backward()
+        loss(forward, x).backward()
+        return model[0].weight.grad
 
-    for activation in (torch.nn.SiLU, torch.nn.Tanh):
-        model = physics_informed.network(activation)
-        models = variants(model, "ours") | {"convert": cat.convert(copy.deepcopy(model))}
-        yield {"activation": activation.__name__, "seconds": compare(step, models, x, 41)}
+    return step
+
+
+def physics() -> Iterator[Row]:
+    for activation in ACTIVATIONS:
+        torch.compiler.reset()
+        steps = {who: physics_step(activation, who) for who in ("eager", "convert", *BACKENDS)}
+        want = steps["eager"]()
+        for who, step in steps.items():
+            assert (step() - want).norm() <= 1e-3 * want.norm(), f"{who} gives other gradients"
+        first = {who: first_seconds(activation, who) for who in BACKENDS}
+        yield {"activation": activation, "seconds": race(steps, 41), "first_call": first}
 
 
 def first_call() -> Iterator[Row]:
-    """Each in a new process whose caches are empty."""
     for name in MODELS:
-        seconds = {}
-        for who, backend in BACKENDS.items():
-            with tempfile.TemporaryDirectory() as folder:
-                caches = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "CUDNN_ACT_CACHE_DIR")
-                seconds[who] = json.loads(
-                    subprocess.check_output(
-                        [sys.executable, "-m", __name__, name, backend],
-                        env=os.environ | dict.fromkeys(caches, folder),
-                        cwd=Path(__file__).parent.parent,
-                    )
-                )
-        yield {"model": name, "seconds": seconds}
+        yield {"model": name, "seconds": {who: first_seconds(name, who) for who in BACKENDS}}
+
+
+def first_seconds(program: str, who: str) -> float:
+    """The time of a first call, in a new process whose caches are empty."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "CUDNN_ACT_CACHE_DIR")
+        printed = subprocess.check_output(
+            [sys.executable, "-m", __name__, program, who],
+            env=os.environ | dict.fromkeys(caches, folder),
+            cwd=Path(__file__).parent.parent,
+        )
+    return float(printed)
 
 
 SECTIONS = (inference, training, decoding, physics, first_call)
 
 if __name__ == "__main__":
-    model, given = build(sys.argv[1])
+    program, who = sys.argv[1:]
+    built = None if program in ACTIVATIONS else build(program)
     start = time.perf_counter()
-    infer(torch.compile(model, backend=sys.argv[2]), given)
+    if built:
+        infer(torch.compile(built[0], backend=BACKENDS[who]), built[1])
+    else:
+        physics_step(program, who)()
     print(time.perf_counter() - start)

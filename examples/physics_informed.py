@@ -1,6 +1,7 @@
 """A network that solves u'' = -sin(x) from the equation alone, which takes double backward.
 
-torch.compile's default backend refuses that. This one and `convert` both allow it.
+This backend and `convert` allow that for an unmodified model. Inductor, torch's default backend,
+needs `torch._dynamo.config.trace_autograd_ops = True` and the whole loss compiled.
 """
 
 import time

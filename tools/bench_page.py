@@ -73,11 +73,15 @@ def physics(record):
             row["activation"],
             milliseconds(seconds["eager"]),
             *(times(seconds["eager"] / seconds[way]) for way in ("ours", "convert")),
+            *against(row, "Inductor"),
+            *(f"{row['first_call'][who]:.1f}" for who in ("ours", "Inductor")),
         ]
         for row in record["physics"]
         for seconds in [row["seconds"]]
     ]
-    return table(["Activation", "Eager mode, ms", "The backend against it", "`convert`"], rows)
+    header = ["Activation", "Eager mode, ms", "The backend against it", "`convert` against it"]
+    header += ["The backend against Inductor", "First step, s", "Inductor's first step, s"]
+    return table(header, rows)
 
 
 def jax_nn(record):
