@@ -6,7 +6,7 @@ DEMO_EXTRA := $(shell $(PYTHON) -c "import ctypes; ctypes.CDLL('libcuda.so.1'); 
 # The install compiles no bytecode, so without this every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint packaging platforms versions stress accuracy bench generated gpu-report gpu-publish clean
+.PHONY: demo test optional-tests report-tests lint packaging platforms versions stress accuracy bench generated gpu-report gpu-publish clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -20,10 +20,20 @@ demo: .venv-demo/ready
 	$(PYTHON) -m tools.install $(@D)
 	touch $@
 
+PYTEST = pytest -q -rfEs -n auto --maxprocesses 8 --dist worksteal
+
 # With a GPU, the first run uses it and the second covers the simulated device.
 test: .venv/ready
-	.venv/bin/pytest -q -rfEs -n auto --maxprocesses 8 --dist worksteal
-	$(if $(DEMO_EXTRA),.venv/bin/pytest -q -n auto --maxprocesses 8 --simulate -m "simulated and not slow")
+	.venv/bin/$(PYTEST)
+	$(if $(DEMO_EXTRA),.venv/bin/$(PYTEST) --simulate -m "simulated and not (slow or report)")
+
+# The tests that `make test` skips without an OpenCL driver or the hub. Here they may not skip.
+optional-tests: .venv/ready
+	.venv/bin/$(PYTEST) --require-all -m "(opencl or hub) and not slow"
+
+# A rehearsal of `make gpu-report`, and checks of the peers that it times.
+report-tests: .venv/ready
+	.venv/bin/$(PYTEST) --simulate -m report tests/tools
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -32,7 +42,7 @@ lint: .venv/ready
 	.venv/bin/lint-imports --no-logo
 
 packaging: .venv/ready
-	.venv/bin/pytest -q -m packaging tests/test_packaging.py
+	.venv/bin/pytest -q -m packaging tests/project/test_packaging.py
 
 platforms: .venv/ready
 	.venv/bin/pytest -q -rfEsP -n 2 --dist loadgroup -m "platforms and not slow" tests/platforms
@@ -41,7 +51,8 @@ platforms: .venv/ready
 versions: versions-oldest versions-newest
 
 versions-%: .venv-%/ready
-	.venv-$*/bin/pytest -q -rfE -n auto --maxprocesses 8 --dist worksteal tests/interop tests/release
+	.venv-$*/bin/$(PYTEST) tests/arrays tests/frameworks tests/release tests/torch \
+		tests/project/test_examples.py tests/project/test_minilm_example.py
 
 stress: .venv/ready
 	.venv/bin/pytest -q -m slow --real-nvrtc

@@ -4,7 +4,6 @@ import gc
 import importlib
 import importlib.util
 import os
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,7 +14,7 @@ from hypothesis import HealthCheck, settings
 
 import cudnn_act as ca
 from cudnn_act.calls import dispatch
-from tests import rigs
+from testkit import rigs
 
 settings.register_profile(
     "seeded",
@@ -31,24 +30,15 @@ HARDWARE = pytest.param("hardware", marks=pytest.mark.gpu)
 OPENCL = pytest.param("opencl", marks=pytest.mark.opencl)
 HARDWARE_MARKERS = ("gpu", "cudnn", "multi_gpu")
 
-#: Each new formula costs PoCL a third of a second. These shared tests bring many, and are about
-#: formulas more than devices, so their OpenCL runs are left to `make stress`.
-SLOW_ON_OPENCL = re.compile(
-    r"test_the_chain_rule_agrees_with_differences"
-    r"|test_a_fused_function_gives_the_bits_of_its_steps"
-    r"|test_random_expressions_are_numpys_in_float32"
-    r"|test_scale_shift_rounds_once"
-    r"|test_cupys_old_functions_work_again"
-    r"|test_not_propagating_maps_nan_to_zero"
-    r"|test_a_devices_own_maths_library_is_close"
-    r"|test_a_function_that_calls_no_maths_library"
-    r"|test_an_activation\[.*float64"
-)
-
 
 def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail hardware tests that would skip"
+    )
+    parser.addoption(
+        "--require-all",
+        action="store_true",
+        help="fail tests that would skip without an OpenCL driver or a model from the hub",
     )
     parser.addoption("--simulate", action="store_true", help="simulate even if there is a GPU")
     parser.addoption(
@@ -75,7 +65,7 @@ def pytest_configure(config):
         (importlib.util.find_spec("cupy"), shutil.which(os.environ.get("CXX", "g++")))
     )
     if config.simulating:
-        from tests import simulator
+        from testkit import simulator
 
         simulator.install(config.getoption("--real-nvrtc"))
     if config.getoption("--unguarded"):
@@ -84,10 +74,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Add the markers that hold for a device test on one of its devices only."""
+    """Add the markers that follow from a test's fixtures, or hold on one of its devices only."""
     for item in items:
-        if item.get_closest_marker("opencl") and SLOW_ON_OPENCL.match(item.name):
+        # Each new formula costs PoCL a third of a second.
+        if item.get_closest_marker("opencl") and item.get_closest_marker("slow_on_opencl"):
             item.add_marker("slow")
+        if "download" in getattr(item, "fixturenames", ()):
+            item.add_marker("hub")
         for fixture, marker in (("libcudnn", "cudnn"), ("two_gpus", "multi_gpu")):
             if fixture in getattr(item, "fixturenames", ()) and item.get_closest_marker("gpu"):
                 item.add_marker(marker)
@@ -113,7 +106,7 @@ def pytest_runtest_setup(item):
         try:
             dispatch.backend("opencl").check()
         except ca.BackendUnavailableError as error:
-            missing(str(error))
+            optional(config, str(error))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -124,8 +117,13 @@ def _short_collections():
 
 
 def missing(reason):
-    """A library, driver or model that CI has must not go missing there unnoticed."""
+    """A library or program that CI has must not go missing there unnoticed."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def optional(config, reason):
+    """For the OpenCL driver and the hub, which CI hides from one run and requires in the next."""
+    (pytest.fail if config.getoption("--require-all") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session")
@@ -142,15 +140,15 @@ def need():
 
 
 @pytest.fixture(scope="session")
-def download(need):
-    """`download(model, *files)` is the folder that holds them, with the same rule as `need`."""
+def download(need, pytestconfig):
+    """`download(model, *files)` is the folder that holds them, or else skips the test."""
 
     def fetch(model, *files):
         hub = need("huggingface_hub")
         try:
             paths = [hub.hf_hub_download(model, file) for file in files]
         except Exception as error:  # the hub and its HTTP client have many kinds
-            return missing(f"cannot download {model}: {type(error).__name__}")
+            return optional(pytestconfig, f"cannot download {model}: {type(error).__name__}")
         return Path(paths[0].removesuffix(files[0]))
 
     return fetch
@@ -159,7 +157,7 @@ def download(need):
 @pytest.fixture
 def machine():
     """The simulated machine. Whatever a driver would have refused fails the test."""
-    from tests.simulator import MACHINE
+    from testkit.simulator import MACHINE
 
     MACHINE.calls.clear()
     MACHINE.launches.clear()

@@ -3,7 +3,7 @@
 import time
 
 from cudnn_act.onnx import fuse
-from tests.onnx.models import chain_of_gelus
+from testkit.onnx_models import chain_of_gelus
 
 
 def main():

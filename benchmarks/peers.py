@@ -1,4 +1,4 @@
-"""Each activation as other libraries compute it, by the names of tests/oracle.py.
+"""Each activation as other libraries compute it, by the names of testkit/oracle.py.
 
 Every maker takes the input and a preallocated output, and returns a function that runs the op and
 gives the result. It returns None where the library has no such op.

@@ -4,7 +4,7 @@ import cudnn_act as ca
 
 COMMON = ("relu", "sigmoid", "tanh", "elu", "celu", "selu", "hardsigmoid", "thresholded_relu")
 COMMON += ("silu", "gelu", "mish", "softplus")
-#: The activations that torch has a kernel for, by the names of tests/oracle.py.
+#: The activations that torch has a kernel for, by the names of testkit/oracle.py.
 WITH_PEERS = (*COMMON, "identity", "clipped_relu", "relu6", "clip", "leaky_relu", "shrink")
 WITH_PEERS += ("hardswish", "logsigmoid", "softsign", "swish", "gelu_tanh")
 

@@ -5,7 +5,6 @@ cuDNN runs the modes it has. Generated kernels run all the rest, on CUDA, OpenCL
 
 import typing
 
-from cudnn_act import frameworks as frameworks
 from cudnn_act import ops as ops
 from cudnn_act.backends.cpu.threads import get_num_threads as get_num_threads
 from cudnn_act.backends.cpu.threads import set_num_threads as set_num_threads
@@ -15,6 +14,7 @@ from cudnn_act.errors import BackendUnavailableError as BackendUnavailableError
 from cudnn_act.errors import ClosedError as ClosedError
 from cudnn_act.errors import CudnnError as CudnnError
 from cudnn_act.errors import Error as Error
+from cudnn_act.frameworks import frontends as _frontends  # noqa: F401
 from cudnn_act.layer import Layer as Layer
 from cudnn_act.op import Op as Op
 from cudnn_act.op import fuse as fuse

@@ -10,20 +10,20 @@ import numpy as np
 
 from cudnn_act import plan
 from cudnn_act.arrays import overlap
-from cudnn_act.arrays.base import Detour
+from cudnn_act.arrays.base import NeedsFrontend
 from cudnn_act.arrays.untraced import untraced
 from cudnn_act.backends.base import CUDNN_MODES
 from cudnn_act.calls import dispatch
 from cudnn_act.calls.arguments import library_for
 from cudnn_act.devices.base import StreamLike
 from cudnn_act.errors import BackendUnavailableError
-from cudnn_act.fixed import Factors, FixedOp, checked_blend
 from cudnn_act.op import operation_of
 from cudnn_act.ops import ActivationMode  # version 0.1.0 pickled modes by this module's name
 from cudnn_act.ops.define import ACTIVATIONS, of_result
+from cudnn_act.ops.fixed import Factors, FixedOp, checked_blend
 from cudnn_act.ops.piecewise import HIDING_NAN
-from cudnn_act.owner import Owner
 from cudnn_act.plan import Explanation, Plan
+from cudnn_act.support.owner import Owner
 
 #: The parameter that cuDNN calls ``coef``, for the modes that use it.
 _COEFFICIENTS = {"clipped_relu": "ceiling", "elu": "alpha"}
@@ -214,7 +214,7 @@ def _is_overwritten(x: object, y: object) -> bool:
             library.view(library.untracked(array), False)
             for array, library in ((x, library_for(x, "x")), (y, library_for(y, "y")))
         )
-    except Detour:  # these arrays have no memory yet
+    except NeedsFrontend:  # these arrays have no memory yet
         return False
     if mine.device is not theirs.device or mine.shape != theirs.shape or 0 in mine.shape:
         return False

@@ -15,14 +15,14 @@ from cudnn_act.arrays import library_of
 from cudnn_act.arrays.untraced import untraced
 from cudnn_act.calls.operation import Values, Wrt
 from cudnn_act.devices.base import StreamLike
-from cudnn_act.dtypes import DType
-from cudnn_act.fixed import Factors, FixedOp, checked_blend
 from cudnn_act.op import Op, operation_of
 from cudnn_act.ops.define import CATALOGUE, definition_of
+from cudnn_act.ops.fixed import Factors, FixedOp, checked_blend
 from cudnn_act.ops.modes import normalise
-from cudnn_act.owner import Owner
 from cudnn_act.plan import Explanation, Plan
-from cudnn_act.sizes import Shape
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.owner import Owner
+from cudnn_act.support.sizes import Shape
 
 _OPS = {normalise(name): op for name, op in CATALOGUE.items()}
 #: The ONNX and OpenCV names that are not an op's own, letter case and underscores aside.

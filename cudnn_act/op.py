@@ -13,13 +13,13 @@ from typing import Any, overload
 
 from cudnn_act import plan
 from cudnn_act.arrays.untraced import untraced
-from cudnn_act.calls.definition import Definition, Function
-from cudnn_act.calls.derived import Packed, Partial, Ruled
-from cudnn_act.calls.operation import Operation, Wrt, register
+from cudnn_act.calls.definition import Definition, PythonFunction
+from cudnn_act.calls.derived import CustomDerivative, Packed, Partial
+from cudnn_act.calls.operation import Operation, Wrt
 from cudnn_act.devices.base import StreamLike
 from cudnn_act.plan import Explanation, Plan
 
-__all__ = ["Op", "fuse", "operation_of", "packed", "register"]
+__all__ = ["Op", "fuse", "operation_of", "packed"]
 
 #: Every op by its serial number, which a compiler can hold as a constant.
 BY_SERIAL: weakref.WeakValueDictionary[str, Op] = weakref.WeakValueDictionary()
@@ -47,7 +47,7 @@ class Op(metaclass=_ShownAsFunction):
     __name__: str
     __qualname__: str
 
-    def __init__(self, function: Function, definition: Definition | None = None) -> None:
+    def __init__(self, function: PythonFunction, definition: Definition | None = None) -> None:
         """It takes the arguments of ``function``, and computes that or else ``definition``."""
         functools.update_wrapper(self, function.formula, updated=())
         self._definition = function
@@ -69,10 +69,17 @@ class Op(metaclass=_ShownAsFunction):
         backend: str | None = None,
         **kwargs: object,
     ) -> Any:
-        # The usual case of `arguments` in line: a frame is a tenth of a small call's time.
+        # This is `forward(arguments(args, kwargs), ...)`, with the usual case of both written out.
+        # Each Python frame would add a tenth to the time of a small call.
+        operation = self._operation
         rest = None if kwargs else self._definition.defaults_after.get(len(args))
         values = self._definition.arguments(args, kwargs) if rest is None else args + rest
-        return self._operation.forward(values, out, stream, backend)
+        if stream is not None:
+            return operation.forward(values, out, stream, backend)
+        result = operation.replays.run(None, None, backend, None, values, out)
+        if result is None:
+            return operation.forward(values, out, None, backend, may_replay=False)
+        return result
 
     @untraced
     def backward(
@@ -153,9 +160,6 @@ class Op(metaclass=_ShownAsFunction):
         values = self._definition.arguments(args, kwargs)
         return plan.explain(self._operation.recipe(values, out, backend))
 
-    def _forget(self) -> None:
-        self._operation.forget()
-
     @property
     def __signature__(self) -> inspect.Signature:
         own = self._definition.signature.parameters.values()
@@ -173,7 +177,7 @@ class Op(metaclass=_ShownAsFunction):
         if self._origin is not None:
             return self._origin
         formula = self._definition.formula
-        rule = (self._definition.rule,) if isinstance(self._definition, Ruled) else ()
+        rule = (self._definition.rule,) if isinstance(self._definition, CustomDerivative) else ()
         found: object = sys.modules.get(self.__module__)
         for part in getattr(self, "__qualname__", "?").split("."):
             found = getattr(found, part, None)
@@ -186,10 +190,6 @@ class Op(metaclass=_ShownAsFunction):
         if isinstance(formula, types.FunctionType):
             formula.__qualname__ = f"{self.__qualname__}.__wrapped__"
         return fuse, (formula, *rule)
-
-
-def serial_of(op: Op) -> str:
-    return op._serial
 
 
 def operation_of(op: Op) -> Operation:
@@ -228,9 +228,9 @@ def fuse(function: Any = _LATER, derivative: Callable[..., object] | None = None
     if not callable(function):
         raise TypeError(f"fuse takes a function, got {function!r}")
     if derivative is None:
-        return function if isinstance(function, Op) else Op(Function(function))
+        return function if isinstance(function, Op) else Op(PythonFunction(function))
     return Op(
-        Ruled(
+        CustomDerivative(
             function,
             derivative,
             function._definition.signature if isinstance(function, Op) else None,

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 from cudnn_act.arrays import library_of
 from cudnn_act.arrays.untraced import untraced
 from cudnn_act.calls.operation import Blend, Operation, Values, as_given
-from cudnn_act.calls.recipe import Recipe
+from cudnn_act.calls.runner import Recipe
 from cudnn_act.devices.base import StreamLike
-from cudnn_act.owner import Unique
+from cudnn_act.support.owner import Unique
 
 
 class Plan(Unique):
@@ -37,63 +36,42 @@ class Plan(Unique):
         blend: Blend = None,
     ) -> None:
         runner, arguments = operation.prepare(values, out, backend, blend)
-        outline, arrays = runner.outline, arguments.arrays
+        fixed, arrays = runner.invariants, arguments.arrays
         for name, value in zip(operation.names, values, strict=True):
             if (library := library_of(value)) and library.is_copied(value):
                 raise ValueError(
                     f"{name} has to be converted, so a plan would not see later changes to it; "
                     "bind a plain copy of it"
                 )
-        if not all(outline.libraries[slot].mutable for slot in outline.results):
+        if not all(fixed.libraries[slot].mutable for slot in fixed.results):
             raise TypeError(
                 "a plan rewrites its result, which a JAX array forbids; "
                 "pass a NumPy or CuPy array as out="
             )
-        scalars = runner.check(arguments)
-        self._borrow = functools.partial(outline.device.borrow, outline.clients, tuple(arrays))
-        with self._borrow(stream) as queue:
-            runner.allocate(arguments.pointers, arrays, queue)
-            self._launches = [
-                launch.bind(arguments.pointers, values, queue)
-                for launch, values in zip(runner.launches, scalars, strict=False)
-            ]
-        names = [*outline.names, *["the result"] * len(runner.missing)]
-        owned = list(zip(outline.libraries, arrays, names, strict=True))
+        self._run = runner.bind(arguments, stream)
+        names = [*fixed.names, *["the result"] * len(runner.missing)]
+        owned = list(zip(fixed.libraries, arrays, names, strict=True))
         # The runner owns the compiled code.
         self._keep = runner, [library.memory(array) for library, array, _ in owned]
         self._movable = [
-            (library.whereabouts, array, place, name)
+            (library.storage_state, array, place, name)
             for library, array, name in owned
-            if (place := library.whereabouts(array)) is not None
+            if (place := library.storage_state(array)) is not None
         ]
-        self._stream = stream
-        self._written = [
-            functools.partial(written, arrays[slot])
-            for slot in outline.results
-            if (written := outline.libraries[slot].written)
-        ]
-        results = [arrays[slot] for slot in outline.results]
-        self._out = (
-            as_given(out, results) if outline.is_tuple else results[0] if out is None else out
-        )
+        results = tuple(arrays[slot] for slot in fixed.results)
+        result = results if fixed.is_tuple else results[0]
+        self._out = result if out is None else as_given(out, result)
 
     @untraced
     def __call__(self, stream: StreamLike | None = None) -> Any:
         """Run on ``stream``, else on the one given to ``bind``, else on the current one."""
-        for whereabouts, array, place, name in self._movable:
-            if whereabouts(array) != place:
+        for storage_state, array, place, name in self._movable:
+            if storage_state(array) != place:
                 raise ValueError(
                     f"{name} has been given other memory or another shape since this plan was "
                     "made, as by resize_, share_memory_, .data = or module.to; bind it again"
                 )
-        queue = self._borrow(self._stream if stream is None else stream)
-        try:
-            for written in self._written:
-                written()
-            for launch in self._launches:
-                launch(queue)
-        finally:
-            queue.close()
+        self._run(stream)
         return self._out
 
 
@@ -121,10 +99,10 @@ class Explanation:
 
 def explain(recipe: Recipe) -> Explanation:
     """Work that is done ahead on broadcast operands counts too, and its source comes first."""
-    source = "\n".join(step.backend.source(step.task) for step in recipe.steps)
-    moved = sum(step.task.layout.bytes for step in recipe.steps)
+    source = "\n".join(command.backend.source(command.task) for command in recipe.commands)
+    moved = sum(command.task.layout.bytes for command in recipe.commands)
     return Explanation(*recipe.choice, source, moved, flops(recipe))
 
 
 def flops(recipe: Recipe) -> int:
-    return sum(task.layout.size * task.program.flops for _, task, _ in recipe.steps)
+    return sum(task.layout.size * task.program.flops for _, task, _ in recipe.commands)

@@ -12,7 +12,7 @@ from typing import Any, Self
 from cudnn_act.devices import cuda, gpu
 from cudnn_act.devices.base import Closable, StreamLike, check_stream
 from cudnn_act.errors import BackendUnavailableError
-from cudnn_act.owner import Owner, Unique
+from cudnn_act.support.owner import Owner, Unique
 
 #: Streams are recycled and never destroyed: memory pools go on referring to their handles.
 _FREE: collections.defaultdict[int, list[Any]] = collections.defaultdict(list)

@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 import cudnn_act as ca
 from benchmarks import peers
-from tests import oracle
-from tests.support import op_named
+from testkit import oracle
+from testkit.helpers import op_named
 from tools import documents
 
 RECORD = documents.DOCS / "accuracy.json"

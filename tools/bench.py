@@ -25,7 +25,7 @@ def machine():
 
 def machine_code():
     """Counts from the disassembly. They guard against regressions, and are not timings."""
-    from tests import oracle
+    from testkit import oracle
     from tools import sass
 
     def per_byte(case, backward):

@@ -16,7 +16,7 @@ from cudnn_act.backends.cuda import geometry, nvrtc
 from cudnn_act.backends.cuda.backend import BACKEND
 from cudnn_act.backends.cuda.source import print_module
 from cudnn_act.backends.interleaving import paired_up
-from tests.support import ROOT, backward_recipe
+from testkit.helpers import ROOT, backward_recipe
 
 _BRANCH = re.compile(r"(@!?U?P\d )?BRA(?:\.\w+)? (!?U?P\d, )?`\((\S+)\)")
 
@@ -120,6 +120,6 @@ def fusion(case: Case, dtype: np.dtype, backward: bool) -> tuple[Kernel, float]:
         result = recipe.specs[recipe.results[0]]
         dy = arrays[0] if result.shape == arrays[0].shape else np.empty(result.shape, dtype)
         recipe = backward_recipe(case.op, dy, values, case.wrt, "cuda")
-    task = max((step.task for step in recipe.steps), key=lambda task: task.layout.size)
+    task = max((step.task for step in recipe.commands), key=lambda task: task.layout.size)
     layout = task.layout
     return chosen(task), sum(o.size for o in layout.operands if layout.elements(o) == layout.size)

@@ -21,7 +21,7 @@ import cudnn_act as ca
 from benchmarks import workloads
 from benchmarks.fusions import Case, every_case
 from benchmarks.timing import agrees, random
-from tests.rigs import CudaRig
+from testkit.rigs import CudaRig
 
 #: A CuPy array, or a torch tensor where a peer made it.
 Array = Any

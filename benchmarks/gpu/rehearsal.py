@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.gpu.bench import Array, Bench, Call, Replay
 from benchmarks.peers import as_tensor
-from tests import rigs, simulator
+from testkit import rigs, simulator
 
 _FUSIONS = ("swiglu to float8", "block 2048x7x7 NHWC")
 

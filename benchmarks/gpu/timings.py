@@ -120,12 +120,12 @@ def _tuned(op: ca.Op, **changes: int) -> Maker:
     def make(x: Array, y: Array) -> Call:
         default = BACKEND.tuning
         BACKEND.tuning = default._replace(**changes)
-        op._forget()
+        op._operation.forget()
         try:
             return op.bind(x, out=y, backend="cuda")
         finally:
             BACKEND.tuning = default
-            op._forget()
+            op._operation.forget()
 
     return make
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from cudnn_act.arrays import numpy_arrays
-from cudnn_act.arrays.base import Library
+from cudnn_act.arrays.base import ArrayLibrary
 
 
-def library_of(value: object) -> Library | None:
+def library_of(value: object) -> ArrayLibrary | None:
     """The adapter for ``value``, or None if it is no array."""
     if isinstance(value, np.ndarray | list | tuple):
         return numpy_arrays.LIBRARY

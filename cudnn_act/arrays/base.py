@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from cudnn_act.devices.base import Device, Reuse
-from cudnn_act.dtypes import DType
-from cudnn_act.sizes import Shape
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import Shape
 
 HostArray: TypeAlias = npt.NDArray[np.generic]
 
@@ -19,7 +19,7 @@ HostArray: TypeAlias = npt.NDArray[np.generic]
 class Spec(NamedTuple):
     """All that matters about an array but its address. Strides count bytes."""
 
-    library: Library
+    library: ArrayLibrary
     device: Device
     dtype: DType
     shape: Shape
@@ -52,7 +52,7 @@ class Attributes(NamedTuple):
     read: Callable[[Any], tuple[object, ...]]
 
 
-class Library:
+class ArrayLibrary:
     """The adapter for one kind of array. Each takes arrays and queues of its own types."""
 
     reuse = Reuse.IN_STREAM_ORDER
@@ -72,7 +72,7 @@ class Library:
     reader: Exchange | Attributes | None = None
 
     def view(self, array: Any, write: bool) -> View:
-        """Describe ``array``, refuse it, or raise ``Detour``. Every check of an array is here."""
+        """Describe ``array``, refuse it, or raise ``NeedsFrontend``. This makes every check."""
         raise NotImplementedError
 
     def empty(self, spec: Spec, queue: Any) -> tuple[int, object]:
@@ -91,7 +91,7 @@ class Library:
         """What keeps the memory that ``array`` has now alive."""
         return array
 
-    def whereabouts(self, array: Any) -> object:
+    def storage_state(self, array: Any) -> object:
         """For an array that can be given other memory, something that changes when it is."""
         return None
 
@@ -112,7 +112,7 @@ class Library:
         raise NotImplementedError
 
 
-class Detour(Exception):  # noqa: N818  # a signal to the caller, never seen by users
+class NeedsFrontend(Exception):  # noqa: N818  # a signal to the caller, never seen by users
     """Raised for an array that is more than memory, whose call its framework has to run."""
 
     @property

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_act import dtypes
 from cudnn_act.arrays import overlap
-from cudnn_act.arrays.base import Attributes, HostArray, Library, Spec, View, make
+from cudnn_act.arrays.base import ArrayLibrary, Attributes, HostArray, Spec, View, make
 from cudnn_act.devices.cuda import capturing, cupy, runtime
 from cudnn_act.devices.gpu import Gpu, GpuQueue, gpu
-from cudnn_act.owner import Owner
+from cudnn_act.support import dtypes
+from cudnn_act.support.owner import Owner
 
 _read = operator.attrgetter("data.ptr", "data.device_id", "dtype", "shape", "strides")
 
 
-class CuPy(Library):
+class CuPy(ArrayLibrary):
     @property
     def reader(self) -> Attributes:  # type: ignore[override]
         return Attributes(cupy().ndarray, _read)

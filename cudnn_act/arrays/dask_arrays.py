@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from cudnn_act.arrays import library_of
-from cudnn_act.arrays.base import Detour, HostArray, Library, View
+from cudnn_act.arrays.base import ArrayLibrary, HostArray, NeedsFrontend, View
 
 
-class Dask(Library):
+class Dask(ArrayLibrary):
     def view(self, array: object, write: bool) -> View:
-        raise Detour("dask")
+        raise NeedsFrontend("dask")
 
     def locate(self, array: object) -> object:
         return _library_of_blocks(array).locate(empty_block(array))
@@ -36,7 +36,7 @@ def as_array(block: object) -> object:
     return np.asarray(block) if isinstance(block, np.generic) else block
 
 
-def _library_of_blocks(array: object) -> Library:
+def _library_of_blocks(array: object) -> ArrayLibrary:
     if (library := library_of(block := empty_block(array))) is None:
         raise TypeError(
             f"Dask blocks of type {type(block).__name__} are not supported; "

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 from typing import Any, NamedTuple
 
-from cudnn_act import dtypes
 from cudnn_act.arrays.base import c_strides
-from cudnn_act.sizes import Shape
+from cudnn_act.support import dtypes
+from cudnn_act.support.sizes import Shape
 
 #: DLDeviceType: host memory, pageable and pinned; CUDA memory, plain and managed.
 HOST_TYPES, CUDA_TYPES = (1, 3), (2, 13)
@@ -16,7 +16,7 @@ _WHOLE_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _READ_ONLY, _IS_COPY = 1, 2
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -38,7 +38,7 @@ class _Versioned(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", Tensor),
+        ("tensor", DLTensor),
     )
 
 
@@ -62,7 +62,7 @@ _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 
 
 def describer(kind: type) -> int:
-    """The address of a type's C function ``describe(array, Tensor *)``, or 0 if it has none."""
+    """The address of a type's C function ``describe(array, DLTensor *)``, or 0 if it has none."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if not _is_named(capsule, b"dlpack_exchange_api"):
         return 0
@@ -95,7 +95,7 @@ def export(array: Any, **options: int | None) -> Exported:
             raise TypeError(f"DLPack {managed.major} is not supported; convert to NumPy or CuPy")
         tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _IS_COPY)
     else:
-        tensor, writable = Tensor.from_address(_contents(capsule, b"dltensor")), None
+        tensor, writable = DLTensor.from_address(_contents(capsule, b"dltensor")), None
     name = f"{_TYPE_CODES.get(tensor.code, f'code {tensor.code} x ')}{tensor.bits}"
     name = _WHOLE_NAMES.get(tensor.code, name)
     dtype = dtypes.named(name if tensor.lanes == 1 else f"{name}x{tensor.lanes}", None)

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_act import dtypes
 from cudnn_act.arrays import cupy_arrays, dlpack, numpy_arrays, overlap
-from cudnn_act.arrays.base import HostArray, Library, Spec, View, c_strides, read_only
+from cudnn_act.arrays.base import ArrayLibrary, HostArray, Spec, View, c_strides, read_only
 from cudnn_act.devices import cuda, gpu
 from cudnn_act.devices.base import HOST, Device, Reuse
+from cudnn_act.support import dtypes
 
 _LEGACY_STREAM = 1  # both protocols forbid 0
 
 
-class Foreign(Library):
+class Foreign(ArrayLibrary):
     reuse = Reuse.WHEN_DROPPED
     #: The ``stream`` that asks ``__dlpack__`` to order nothing.
     _unordered: int | None = -1
@@ -83,7 +83,7 @@ class Foreign(Library):
         return device, dlpack.Exported(pointer, dtype, shape, strides, not frozen, None)
 
     def empty(self, spec: Spec, queue: object) -> tuple[int, object]:
-        library: Library = numpy_arrays.LIBRARY if spec.device is HOST else cupy_arrays.LIBRARY
+        library: ArrayLibrary = numpy_arrays.LIBRARY if spec.device is HOST else cupy_arrays.LIBRARY
         return library.empty(spec, queue)
 
     def upload(self, data: HostArray, beside: object) -> object:

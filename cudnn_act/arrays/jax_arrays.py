@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from cudnn_act import dtypes
 from cudnn_act.arrays import dlpack
-from cudnn_act.arrays.base import Detour, HostArray, Spec, View
+from cudnn_act.arrays.base import HostArray, NeedsFrontend, Spec, View
 from cudnn_act.arrays.foreign_arrays import Foreign
 from cudnn_act.devices.base import HOST, Reuse
 from cudnn_act.devices.cuda import cupy
 from cudnn_act.devices.gpu import Gpu, GpuQueue, gpu
-from cudnn_act.sizes import Shape
+from cudnn_act.support import dtypes
+from cudnn_act.support.sizes import Shape
 
 #: XLA takes over a host buffer without a copy only at this alignment.
 _ALIGNMENT = 64
@@ -29,7 +29,7 @@ class Jax(Foreign):
 
     def view(self, array: Any, write: bool) -> View:
         if _has_no_address(array):
-            raise Detour("jax")
+            raise NeedsFrontend("jax")
         if write:
             raise ValueError("JAX arrays are read-only; omit out to get a new one")
         adapter = _adapter(_device_of(array), array.committed)
@@ -42,7 +42,7 @@ class Jax(Foreign):
 
     def upload(self, data: HostArray, beside: object) -> object:
         if _has_no_address(beside):
-            return data  # the route converts it, for the mesh that each call is on
+            return data  # the frontend converts it, for the mesh that each call is on
         # Outside its 64-bit mode JAX narrows float64 weights, as the kernel would.
         with jax.ensure_compile_time_eval():  # or, while jit traces, this would give a tracer
             return jax.device_put(data, _device_of(beside)).block_until_ready()

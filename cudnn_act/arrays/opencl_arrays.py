@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_act import dtypes
 from cudnn_act.arrays import overlap
-from cudnn_act.arrays.base import HostArray, Library, Spec, View, make, read_only
+from cudnn_act.arrays.base import ArrayLibrary, HostArray, Spec, View, make, read_only
 from cudnn_act.devices.opencl import NEVER_WRITTEN, ContextQueue, context, pyopencl
+from cudnn_act.support import dtypes
 
 
 class Pointer(int):
@@ -74,7 +74,7 @@ def _check_access(memory: Any, write: bool) -> None:
         raise ValueError("an input's buffer is WRITE_ONLY; allocate it with mem_flags.READ_WRITE")
 
 
-class PyOpenCL(Library):
+class PyOpenCL(ArrayLibrary):
     int8_conditions = True
 
     def view(self, array: Any, write: bool) -> View:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudnn_act.arrays.base import HostArray, Spec
-from cudnn_act.sizes import Shape, later
+from cudnn_act.support.sizes import Shape, later
 
 #: Steps that NumPy's solver may take. Layouts made by slicing need a handful.
 _EFFORT = 1_000_000

@@ -10,7 +10,6 @@ import contextlib
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,9 +24,9 @@ PATHS = {
     "is_tracing": "_C._is_tracing",  # `torch.jit.is_tracing` takes three times as long
     "dispatch_keys": "_C._dispatch_keys",
     "keys": "_C.DispatchKey",
-    "transforms_active": "_C._are_functorch_transforms_active",
-    "below_autograd": "_C._AutoDispatchBelowAutograd",
-    "has_storage": "_C._has_storage",
+    "is_transforming": "_C._are_functorch_transforms_active",  # any of `torch.func`
+    "below_autograd": "_C._AutoDispatchBelowAutograd",  # operators skip their autograd kernel in it
+    "has_storage": "_C._has_storage",  # a batch, and a tensor under a transform, have none
     "is_old_batch": "_C._functorch.is_legacy_batchedtensor",
     "add_batch": "_add_batch_dim",
     "remove_batch": "_remove_batch_dim",
@@ -35,47 +34,41 @@ PATHS = {
     "fake": "_subclasses.FakeTensor",
     "register_backend": "_dynamo.register_backend",
     "frames": "_C._dynamo.eval_frame",
-    "is_zero": "Tensor._is_zerotensor",
+    "is_zero": "Tensor._is_zerotensor",  # autograd makes zeros that have no memory
     "saved_hooks": "_C._autograd._top_saved_tensors_default_hooks",
     # What Dynamo puts into a graph, or knows about it.
     "higher_order_op": "_ops.HigherOrderOperator",
     "plain_higher_order_op": "_higher_order_ops.BaseHOP",
     "set_grad_mode": "_C._set_grad_enabled",
+    # A stream or another object, from the table that Dynamo fills before each call of a graph.
     "object_of_graph": "_dynamo.graph_bytecode_inputs.get_external_object_by_index",
     "traced_code": "_guards.TracingContext.get_traced_code",
+    # If a backend raises this, Dynamo runs the function eagerly, and compiles those it calls.
     "skip_frame": "_dynamo.exc.SkipFrame",
-    "reorder_graphs": "_C._dynamo.eval_frame._set_lru_cache",
+    "reorder_graphs": "_C._dynamo.eval_frame._set_lru_cache",  # whether the last used goes first
     # What torch's own generated code calls. The public ways take twice as long or more.
     "empty_on_cpu": "_C._dynamo.guards._empty_strided_cpu",
     "raw_stream": "_C._cuda_getCurrentRawStream",
 }
 
 
-def _resolving(name: str) -> Callable[..., Any]:
-    """Stands in for one of ``PATHS`` until its first call, so that later ones cost nothing more."""
+class _Private:
+    """Has each of ``PATHS`` as an attribute, which is looked up when it is first used."""
 
-    def first_call(*args: object) -> Any:
-        setattr(_torch, name, function := find(name))
-        return function(*args)
-
-    return first_call
-
-
-def find(name: str) -> Any:
-    try:
-        return operator.attrgetter(PATHS[name])(torch)
-    except AttributeError:
-        raise BackendUnavailableError(
-            f"torch {torch.__version__} lacks torch.{PATHS[name]}, which this version of "
-            "cudnn_act needs; it is tested with torch 2.11 to 2.16"
-        ) from None
+    def __getattr__(self, name: str) -> Any:
+        try:
+            found = vars(self)[name] = operator.attrgetter(PATHS[name])(torch)
+        except KeyError:
+            raise AttributeError(name) from None
+        except AttributeError:
+            raise BackendUnavailableError(
+                f"torch {torch.__version__} lacks torch.{PATHS[name]}, which this version of "
+                "cudnn_act needs; it is tested with torch 2.11 to 2.16"
+            ) from None
+        return found
 
 
-def _unresolved() -> types.SimpleNamespace:
-    return types.SimpleNamespace(**{name: _resolving(name) for name in PATHS})
-
-
-_torch = _unresolved()
+PRIVATE = _Private()
 
 
 def is_dual() -> bool:
@@ -103,56 +96,34 @@ def is_watched() -> int:
     """True if any mode, tracer, transform or level of forward-mode AD is looking at tensors."""
     watched: int = (
         getattr(forward_ad, "_current_level", 0) >= 0
-        or _torch.dispatch_modes()
-        or _torch.is_tracing()
-        or _torch.transforms_active()
+        or PRIVATE.dispatch_modes()
+        or PRIVATE.is_tracing()
+        or PRIVATE.is_transforming()
     )
     return watched
 
 
 def is_recording() -> bool:
     """Whether a tracer is at work that sees torch's operators only, and not our writes."""
-    if _torch.dispatch_modes():
-        recorders = find("mode_keys").PROXY, find("mode_keys").FAKE
-        return any(_torch.dispatch_mode(key) is not None for key in recorders)
-    return bool(_torch.is_tracing())
+    if PRIVATE.dispatch_modes():
+        recorders = PRIVATE.mode_keys.PROXY, PRIVATE.mode_keys.FAKE
+        return any(PRIVATE.dispatch_mode(key) is not None for key in recorders)
+    return bool(PRIVATE.is_tracing())
 
 
 def fake_mode() -> object:
     """The mode under which new tensors are fake, or None."""
-    return _torch.dispatch_mode(find("mode_keys").FAKE) if _torch.dispatch_modes() else None
-
-
-def is_tracing() -> bool:
-    """Whether ``torch.jit.trace`` is at work."""
-    tracing: bool = _torch.is_tracing()
-    return tracing
-
-
-def is_transforming() -> bool:
-    """Whether this runs under a transform of ``torch.func``."""
-    return bool(_torch.transforms_active())
+    return PRIVATE.dispatch_mode(PRIVATE.mode_keys.FAKE) if PRIVATE.dispatch_modes() else None
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it is a subclass that runs torch's operators itself, as fake tensors do."""
-    return bool(_torch.dispatch_keys(tensor).has(find("keys").Python))
-
-
-def is_zero(tensor: torch.Tensor) -> bool:
-    """Whether it is one of the zero tensors without memory that autograd makes."""
-    return bool(_torch.is_zero(tensor))
-
-
-def has_storage(tensor: torch.Tensor) -> bool:
-    """A batch, and a tensor under a transform, have none."""
-    has: bool = _torch.has_storage(tensor)
-    return has
+    return bool(PRIVATE.dispatch_keys(tensor).has(PRIVATE.keys.Python))
 
 
 def is_fake(value: object) -> bool:
     """Whether it is the compiler's stand-in for a plain tensor."""
-    return type(value) is find("fake")
+    return type(value) is PRIVATE.fake
 
 
 def writes_to(tensor: torch.Tensor) -> int:
@@ -167,47 +138,37 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def batch_level(value: object) -> int:
     """For a batch of autograd's own, older ``vmap``, the innermost level. For all else, 0."""
-    if not (isinstance(value, torch.Tensor) and _torch.is_old_batch(value)):
+    if not (isinstance(value, torch.Tensor) and PRIVATE.is_old_batch(value)):
         return 0
     return next((level for level in range(63, 1, -1) if len(unbatched(value, level))), 1)
 
 
 def unbatched(tensor: torch.Tensor, level: int) -> torch.Tensor:
     """Such a batch, with that level as its first axis. It is empty if there is no such level."""
-    whole: torch.Tensor = _torch.remove_batch(tensor, level, 0, 0)
+    whole: torch.Tensor = PRIVATE.remove_batch(tensor, level, 0, 0)
     return whole
-
-
-def batched(tensor: torch.Tensor, level: int) -> torch.Tensor:
-    batch: torch.Tensor = _torch.add_batch(tensor, 0, level)
-    return batch
 
 
 def register_backend(backend: Callable[..., object], name: str) -> None:
     import torch._dynamo  # noqa: F401  # which takes a second
 
-    _torch.register_backend(backend, name)
-
-
-def keep_graphs_in_order() -> None:
-    """Have Dynamo try a function's graphs from the oldest on, and not from the last used."""
-    _torch.reorder_graphs(False)
+    PRIVATE.register_backend(backend, name)
 
 
 def is_checkpointing() -> bool:
     """Whether what autograd saves now goes to ``checkpoint``, in either of its two passes."""
-    hooks = _torch.saved_hooks(False)
+    hooks = PRIVATE.saved_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def higher_order_name(target: Any) -> str | None:
     """None unless a node's target is an op that takes graphs or functions as arguments."""
-    return target.name() if isinstance(target, find("higher_order_op")) else None
+    return target.name() if isinstance(target, PRIVATE.higher_order_op) else None
 
 
 def has_eager_form(target: object) -> bool:
     """Whether it is of the family of higher-order ops that eager mode calls in the same way."""
-    return isinstance(target, find("plain_higher_order_op"))
+    return isinstance(target, PRIVATE.plain_higher_order_op)
 
 
 def checkpoint_context(body: torch.fx.GraphModule) -> object:
@@ -222,42 +183,25 @@ def is_module_state(placeholder: torch.fx.Node) -> bool:
 
 
 def sets_grad_mode(target: object) -> bool:
-    return target is find("set_grad_mode")
-
-
-def object_of_graph(index: int) -> Any:
-    """A stream or another object, from the table that Dynamo fills before each call of a graph."""
-    return _torch.object_of_graph(index)
+    return target is PRIVATE.set_grad_mode
 
 
 def reads_object_table(target: object) -> bool:
     """Whether a node's target takes an index into that table."""
     name = str(getattr(target, "_qualified_op_name", higher_order_name(target)))
     is_op = name.startswith(("streams::", "mempool::", "invoke_leaf_function"))
-    return is_op or target is find("object_of_graph")
+    return is_op or target is PRIVATE.object_of_graph
 
 
 def traced_code() -> list[types.CodeType]:
     """The functions behind the graph that is being compiled, but for Dynamo's own wrappers."""
-    return [c for c in _torch.traced_code() or () if "DynamoAutogradFunction" not in c.co_qualname]
+    return [c for c in PRIVATE.traced_code() or () if "DynamoAutogradFunction" not in c.co_qualname]
 
 
 def opens_transform(target: object) -> bool:
     """Whether it is a function by which a compiled graph starts a transform of ``torch.func``."""
     names = [f"_{transform}_increment_nesting" for transform in ("grad", "jvp", "vmap")]
     return getattr(target, "__name__", None) in names
-
-
-def skipping(reason: str) -> Exception:
-    """If a backend raises this, Dynamo runs the function eagerly, and compiles those it calls."""
-    signal: Exception = _torch.skip_frame(reason)
-    return signal
-
-
-def below_autograd() -> AbstractContextManager[object]:
-    """A context in which an operator skips its autograd kernel."""
-    context: AbstractContextManager[object] = _torch.below_autograd()
-    return context
 
 
 def bare_apply(node: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -267,12 +211,12 @@ def bare_apply(node: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def current_stream(device: int) -> int:
-    return int(_torch.raw_stream(device))
+    return int(PRIVATE.raw_stream(device))
 
 
 def never_compile(functions: Iterable[types.CodeType]) -> None:
     """Have ``torch.compile`` run these, and all that they call, as plain Python."""
-    frames = find("frames")
+    frames = PRIVATE.frames
     skip = frames._FrameAction.SKIP
     for code in functions:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
-from cudnn_act import dtypes
 from cudnn_act.arrays import cupy_arrays, huge_pages, torch_internals
-from cudnn_act.arrays.base import Detour, Exchange, HostArray, Library, Spec, View, make
-from cudnn_act.arrays.torch_internals import is_watched
+from cudnn_act.arrays.base import ArrayLibrary, Exchange, HostArray, NeedsFrontend, Spec, View, make
+from cudnn_act.arrays.torch_internals import PRIVATE, is_watched
 from cudnn_act.devices.base import HOST, Device
 from cudnn_act.devices.gpu import Gpu, GpuQueue, gpu
-from cudnn_act.sizes import Shape
+from cudnn_act.support import dtypes
+from cudnn_act.support.sizes import Shape
 
 TO_TORCH = {dtype: getattr(torch, dtype.value) for dtype in dtypes.DType}
 _FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
@@ -51,10 +51,10 @@ def _is_plain(tensor: Tensor) -> bool:
 def _admit(tensor: Tensor, write: bool) -> Tensor:
     """A tensor with the same values that is plain memory, or the reason why there is none."""
     if not isinstance(tensor, Tensor):  # a symbolic number
-        raise Detour("torch")
+        raise NeedsFrontend("torch")
     dtype_of(tensor)
     if not is_real(tensor) or is_tracked(tensor):
-        raise Detour("torch")
+        raise NeedsFrontend("torch")
     _device(tensor.device)
     if write and tensor.is_neg():
         raise ValueError(
@@ -63,7 +63,7 @@ def _admit(tensor: Tensor, write: bool) -> Tensor:
         )
     if write and tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError("out is an inference tensor; write to it in torch.inference_mode()")
-    if torch_internals.is_zero(tensor) and not write:
+    if PRIVATE.is_zero(tensor) and not write:
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
         raise TypeError("this tensor has no memory, as its storage was freed; pass a plain tensor")
@@ -74,9 +74,9 @@ def is_real(tensor: Tensor) -> bool:
     """False if it is fake, batched or another wrapper, or if a tracer would miss a write to it."""
     return not (
         tensor.is_meta
-        or not torch_internals.has_storage(tensor)
+        or not PRIVATE.has_storage(tensor)
         or (type(tensor) not in ORDINARY and torch_internals.is_wrapper(tensor))
-        or (is_watched() and (torch_internals.is_recording() or torch_internals.is_transforming()))
+        or (is_watched() and (torch_internals.is_recording() or PRIVATE.is_transforming()))
     )
 
 
@@ -94,7 +94,7 @@ def _constructor(spec: Spec) -> Callable[[], Tensor]:
     if isinstance(spec.device, Gpu):
         device = torch.device("cuda", spec.device.index)
         return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    empty = functools.partial(torch_internals.find("empty_on_cpu"), shape, strides, dtype)
+    empty = functools.partial(PRIVATE.empty_on_cpu, shape, strides, dtype)
     if size < huge_pages.LEAST:
         return empty
 
@@ -106,7 +106,7 @@ def _constructor(spec: Spec) -> Callable[[], Tensor]:
     return on_huge_pages
 
 
-class Torch(Library):
+class Torch(ArrayLibrary):
     threads = staticmethod(torch.get_num_threads)
     # Autograd notices that a saved tensor has changed by this counter alone.
     written = staticmethod(torch.autograd.graph.increment_version)
@@ -134,12 +134,12 @@ class Torch(Library):
         return array.detach()
 
     def is_copied(self, array: Tensor) -> bool:
-        return array.is_neg() or torch_internals.is_zero(array)
+        return array.is_neg() or PRIVATE.is_zero(array)
 
     def memory(self, array: Tensor) -> object:
         return array.untyped_storage()  # `module.to(...)` gives a parameter another one
 
-    def whereabouts(self, array: Tensor) -> object:
+    def storage_state(self, array: Tensor) -> object:
         room = array.untyped_storage().nbytes()  # a smaller one may come at the same address
         return array.data_ptr(), room, array.dtype, array.shape, array.stride()
 

@@ -11,10 +11,10 @@ import math
 
 import numpy as np
 
-from cudnn_act.dtypes import DType
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import Kind
 from cudnn_act.formula.program import Instruction, Program
+from cudnn_act.support.dtypes import DType
 
 _OPERATORS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudnn_act.dtypes import DType
-from cudnn_act.sizes import Shape
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import Shape
 
-#: Arrays are transposed in square blocks if both sides have this length, and otherwise as woven.
+#: Arrays are transposed in square blocks if both sides have this length, and otherwise as skinny.
 SQUARE_SIDE = 16
 #: The least length of the rows that are worth weaving.
 _LONG_ROW = 256
@@ -91,7 +91,7 @@ class Layout(NamedTuple):
         return _regroup(self, tuple(self.shape[n] for n in order), moved)
 
     @property
-    def woven(self) -> Layout | None:
+    def skinny(self) -> Layout | None:
         """The same work as a few long rows, if the crossing operands interleave those without gaps.
 
         That is how an RGB image in NHWC order lies beside the three planes of an NCHW one.

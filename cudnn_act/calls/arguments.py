@@ -10,13 +10,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from cudnn_act.arrays import library_of, numpy_arrays
-from cudnn_act.arrays.base import Detour, Library, Spec, View, c_strides
+from cudnn_act.arrays.base import ArrayLibrary, NeedsFrontend, Spec, View, c_strides
 from cudnn_act.calls.trace import NUMBER, Constant
 from cudnn_act.devices.base import HOST
-from cudnn_act.dtypes import DType, UnsupportedDTypeError, is_dtype
 from cudnn_act.formula.graph import Value, is_numpy_float
-from cudnn_act.memo import Memo
-from cudnn_act.sizes import Shape
+from cudnn_act.support.caches import Memo
+from cudnn_act.support.dtypes import DType, UnsupportedDTypeError, is_dtype
+from cudnn_act.support.sizes import Shape
 
 #: All that planning may know of an argument. None stands for a number, or for an absent array.
 Description: TypeAlias = Spec | Constant | None
@@ -29,24 +29,24 @@ class Abstract(NamedTuple):
     dtype: DType
 
 
-class _Abstracts(Library):
+class _Abstracts(ArrayLibrary):
     def view(self, array: Abstract, write: bool) -> View:
         strides = c_strides(array.shape, array.dtype.size)
         return 0, Spec(numpy_arrays.LIBRARY, HOST, array.dtype, array.shape, strides), array
 
 
-class _Traced(Library):
+class _Traced(ArrayLibrary):
     def view(self, array: Value, write: bool) -> View:
-        raise Detour("fuse")
+        raise NeedsFrontend("fuse")
 
 
-# Two stand-ins, so that one look-up by type sorts any argument.
-_NUMBERS, _CONSTANTS = Library(), Library()
-_BY_TYPE: Memo[type, Library] = Memo(256)
+# Numbers and constants get a library too, so that one look-up by type sorts any argument.
+_NUMBERS, _CONSTANTS = ArrayLibrary(), ArrayLibrary()
+_BY_TYPE: Memo[type, ArrayLibrary] = Memo(256)
 
 
-def _classify(value: object) -> Library | None:
-    found: Library | None
+def _classify(value: object) -> ArrayLibrary | None:
+    found: ArrayLibrary | None
     if isinstance(value, Value | Abstract):
         found = _Traced() if isinstance(value, Value) else _Abstracts()
     elif value is None or isinstance(value, str | bool | np.bool_ | enum.Enum) or is_dtype(value):
@@ -70,7 +70,7 @@ class Arguments:
         values: Sequence[object],
         added: Sequence[tuple[str, object]] = (),
     ) -> None:
-        """``added`` has arrays or None, by the name ``y`` or ``out``, or else as a dy."""
+        """``added`` has the name and the value of each ``dy``, ``y`` and ``out``."""
         described: list[Description] = []
         pointers: list[int] = []
         arrays: list[object] = []
@@ -107,7 +107,7 @@ class Arguments:
         self.arrays, self.numbers = arrays, numbers
 
 
-def library_for(value: object, name: str) -> Library:
+def library_for(value: object, name: str) -> ArrayLibrary:
     library = _BY_TYPE.get(type(value)) or _classify(value)
     if library is None or library is _NUMBERS or library is _CONSTANTS:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")

@@ -6,7 +6,6 @@ broadcast axes. Each further set of axes takes one more pass.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,14 +13,12 @@ from cudnn_act.arrays.base import c_strides
 from cudnn_act.backends.layout import Layout, Operand, collapse
 from cudnn_act.calls import cudnn, dispatch
 from cudnn_act.calls.call import Call, dense_like
-from cudnn_act.calls.recipe import Recipe, Step
+from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.calls.trace import Gradients
-from cudnn_act.dtypes import DType
 from cudnn_act.formula.channels import Walk, splits
-from cudnn_act.formula.graph import Graph, Leaf, real
-from cudnn_act.formula.precision import Precision
-from cudnn_act.formula.program import Lowered, lower
-from cudnn_act.sizes import Shape
+from cudnn_act.formula.program import Lowered, adding
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import Shape
 
 
 class _Term(NamedTuple):
@@ -61,10 +58,10 @@ def plan_backward(call: Call) -> Recipe:
         given.get(a) or call.allocate(dense_like(spec, spec.shape, spec.dtype))
         for a, spec in ((a, call.arrays[a]) for a in arrays)
     ]
-    choice, steps = cudnn.plan(call, targets[0], dys.get(0), y)
+    choice, commands = cudnn.plan(call, targets[0], dys.get(0), y)
     if choice.name != "cudnn":
-        steps = _Passes(call, choice.name, gradients).plan(arrays, targets)
-    return call.recipe(choice, targets, steps)
+        commands = _Passes(call, choice.name, gradients).plan(arrays, targets)
+    return call.recipe(choice, targets, commands, call.request.several)
 
 
 def wanted_arrays(op: str, floats: Mapping[str, int], wrt: Sequence[str | None]) -> list[int]:
@@ -86,12 +83,12 @@ class _Passes:
         self._backend = backend
         self._gradients = gradients
 
-    def plan(self, arrays: Sequence[int], targets: Sequence[int]) -> list[Step]:
+    def plan(self, arrays: Sequence[int], targets: Sequence[int]) -> list[Command]:
         call = self._call
         found = [self._terms(array) for array in arrays]
         patterns = sorted({term.summed for terms in found for term in terms if any(term.summed)})
         placed: list[_Term] = []
-        finish: list[Step] = []
+        finish: list[Command] = []
         for terms, target in zip(found, targets, strict=True):
             shape = call.specs[target].shape
             if len(terms) == 1 and self._can_write(terms[0], shape, len(patterns)):
@@ -100,16 +97,16 @@ class _Passes:
                 pieces = [call.scratch(shape) for _ in terms]
                 placed += [t._replace(slot=slot) for t, slot in zip(terms, pieces, strict=True)]
                 layout = Layout(shape, tuple(map(call.whole, pieces)), (call.whole(target),))
-                program = _adding(call.precision, len(pieces), 1)
+                program = adding(call.precision, len(pieces), 1)
                 finish.append(call.generated(self._backend, program, collapse(layout)))
 
         # Full-size gradients go last, because they may overwrite what the other passes read.
         full = [term for term in placed if not any(term.summed)]
         groups = [[term for term in placed if term.summed == pattern] for pattern in patterns]
-        steps = [step for group in groups[:-1] for step in self._pass([], group)]
+        commands = [command for group in groups[:-1] for command in self._pass([], group)]
         if placed:
-            steps += self._pass(full, groups[-1] if groups else [])
-        return steps + finish
+            commands += self._pass(full, groups[-1] if groups else [])
+        return commands + finish
 
     def _terms(self, array: int) -> list[_Term]:
         call = self._call
@@ -143,7 +140,7 @@ class _Passes:
             if call.arrays[call.leaves[leaf].array].shape == shape
         )
 
-    def _pass(self, full: list[_Term], summed: list[_Term]) -> list[Step]:
+    def _pass(self, full: list[_Term], summed: list[_Term]) -> list[Command]:
         call, backend = self._call, self._backend
         groups = tuple(leaves for term in full + summed for leaves in term.pieces.values())
         lowered = self._gradients.lowered(groups)
@@ -175,8 +172,8 @@ class _Passes:
             self._adding_up(shape, rows, totals),
         ]
 
-    def _in_one_order(self, layout: Layout) -> tuple[list[Step], Layout]:
-        """Steps that copy inputs in another memory order to the one in which sums are taken.
+    def _in_one_order(self, layout: Layout) -> tuple[list[Command], Layout]:
+        """Commands that copy inputs in another memory order to the one in which sums are taken.
 
         A copy goes into a gradient that this call allocates, if one fits, and the pass then runs
         in place. An array that the caller gave will not do, as it may be an input too.
@@ -184,7 +181,7 @@ class _Passes:
         call, backend, axis = self._call, self._backend, layout.crossing
         if not layout.sums or axis is None or not dispatch.backend(backend).wants_one_order(layout):
             return [], layout
-        steps, inputs = [], list(layout.inputs)
+        commands, inputs = [], list(layout.inputs)
         spare = {
             o.dtype: o for o in layout.outputs if o.slot >= len(call.names) and layout.is_dense(o)
         }
@@ -193,10 +190,10 @@ class _Passes:
                 room = spare.pop(each.dtype, None)
                 inputs[n] = room or call.whole(call.scratch(layout.shape, each.dtype))
                 copy = collapse(Layout(layout.shape, (each,), (inputs[n],)))
-                steps.append(call.generated(backend, _adding(call.precision, 1, 1), copy))
-        return steps, collapse(layout._replace(inputs=tuple(inputs)))
+                commands.append(call.generated(backend, adding(call.precision, 1, 1), copy))
+        return commands, collapse(layout._replace(inputs=tuple(inputs)))
 
-    def _in_groups(self, lowered: Lowered, layout: Layout, group: int) -> list[Step]:
+    def _in_groups(self, lowered: Lowered, layout: Layout, group: int) -> list[Command]:
         """Sum over whole groups along the first axis only, and leave the rest to a second kernel.
 
         What is left over after the last whole group gets a launch and rows of its own.
@@ -217,16 +214,16 @@ class _Passes:
         parts = dispatch.backend(self._backend).parts(grouped(whole, [row], 0, 0))
         shape = (parts * group + rest, *inner)
         rows = tuple(call.whole(call.scratch(shape)) for _ in layout.sums)
-        steps = [call.generated(self._backend, lowered, grouped(whole, rows, 0, 0), parts)]
+        commands = [call.generated(self._backend, lowered, grouped(whole, rows, 0, 0), parts)]
         if rest:
             last = grouped((1, rest, *inner), rows, count - rest, parts * group)
-            steps.append(call.generated(self._backend, lowered, last))
-        return [*steps, self._adding_up(shape, rows, layout.sums)]
+            commands.append(call.generated(self._backend, lowered, last))
+        return [*commands, self._adding_up(shape, rows, layout.sums)]
 
     def _adding_up(
         self, shape: Shape, rows: tuple[Operand, ...], totals: tuple[Operand, ...]
-    ) -> Step:
-        program = _adding(self._call.precision, 1, len(totals))
+    ) -> Command:
+        program = adding(self._call.precision, 1, len(totals))
         return self._call.generated(
             self._backend, program, collapse(Layout(shape, rows, (), totals))
         )
@@ -236,17 +233,3 @@ def _split(operand: Operand, stride: int, start: int) -> Operand:
     """From ``start`` on along its first axis, and with one more axis before that."""
     offset = operand.offset + start * operand.strides[0]
     return operand._replace(strides=(stride, *operand.strides), offset=offset)
-
-
-@functools.lru_cache(maxsize=64)
-def _adding(precision: Precision, terms: int, outputs: int) -> Lowered:
-    """A program whose outputs are each the sum of ``terms`` inputs of their own, or else zero."""
-    graph = Graph(precision)
-    with graph.recording():
-        totals = []
-        for output in range(outputs):
-            first, *rest = [graph.read(Leaf(output * terms + n, "")) for n in range(terms)] or [
-                real(0)
-            ]
-            totals.append(sum(rest, first))
-    return lower(graph, totals)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, get_args, get_origin
 
 from cudnn_act.backends.base import Native
-from cudnn_act.calls.definition import Function, results_of
+from cudnn_act.calls.definition import PythonFunction, results_of
 from cudnn_act.formula.gradient import Closure, Differentiable, opaque, without_derivative
 from cudnn_act.formula.graph import (
     Check,
@@ -22,6 +22,7 @@ from cudnn_act.formula.graph import (
     truth,
     uncast,
 )
+from cudnn_act.formula.nodes import Shortenable
 from cudnn_act.formula.parameters import Domain
 from cudnn_act.formula.precision import SHORT, SINGLE
 from cudnn_act.formula.primitives import Kind
@@ -50,7 +51,7 @@ def _takes(annotation: object) -> Takes:
     return Takes.OPTIONAL_ARRAY if type(None) in get_args(annotation) else Takes.ARRAY
 
 
-class BuiltIn(Function):
+class BuiltIn(PythonFunction):
     def __init__(
         self,
         formula: Callable[..., Partials],
@@ -84,9 +85,10 @@ class BuiltIn(Function):
         traced = [value for value in admitted if isinstance(value, Value)]
         narrow = all(dtype_of(value).size == 2 for value in traced if value.leaves)
         if self.has_short_form and narrow and precision() is SINGLE:
-            # Whether it is rounded to 16 bits next is not known yet. A cast takes the short form.
+            # The result may be rounded to 16 bits next, which is not known yet. So record the
+            # accurate form, and leave a way for that cast to switch to the shorter polynomials.
             short = Closure(self.body, tuple(admitted[len(traced) :]), SHORT)
-            return current().node("op", Kind.REAL, (result, *traced), short)
+            return current().node(Shortenable(short), result, *traced)
         return result if Takes.DTYPE in self.takes else uncast(result)
 
     def _admit(self, name: str, takes: Takes, annotation: object, value: object) -> object:

@@ -1,10 +1,11 @@
-"""What all planners know about a call: its trace, dtypes, shapes and memory order."""
+"""A call while it is planned: what was asked, and its trace, dtypes, shapes and memory order."""
 
 from __future__ import annotations
 
 import math
 import struct
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from cudnn_act.arrays import numpy_arrays
 from cudnn_act.arrays.base import Spec, c_strides
@@ -13,22 +14,43 @@ from cudnn_act.backends.layout import Layout, Operand, collapse, is_contiguous
 from cudnn_act.calls import dispatch
 from cudnn_act.calls.arguments import Description
 from cudnn_act.calls.definition import Definition
-from cudnn_act.calls.recipe import Recipe, Request, Step
+from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.calls.trace import MAX_ARRAYS, Role, Selected, Trace, Variant
 from cudnn_act.devices.base import HOST
-from cudnn_act.dtypes import DType
 from cudnn_act.formula.channels import Shapes, Walk
 from cudnn_act.formula.hoisting import hoist
 from cudnn_act.formula.precision import DOUBLE, SINGLE
 from cudnn_act.formula.program import Lowered, blended
-from cudnn_act.sizes import Shape
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import Shape
 
 #: Stands in for the first array of a call that has only numbers.
 _NO_ARRAY = Spec(numpy_arrays.LIBRARY, HOST, DType.FLOAT64, (), ())
 
 
+class Request(NamedTuple):
+    """What a call asks of a formula, apart from its arguments."""
+
+    backend: object = None
+    #: None without ``blend=``. Else whether it reads ``out``; its factors are the last two numbers.
+    blend: bool | None = None
+    #: ``out``, or for gradients ``dy``, is a tuple with an array or None for each result.
+    tuples: bool = False
+    #: The inputs whose gradients are wanted, None meaning the first. It is empty for the result.
+    wrt: tuple[str | None, ...] = ()
+    #: Whether the gradients are returned as a tuple.
+    several: bool = False
+    #: ELU's alpha, in a request for a gradient that cuDNN might take. Its value decides that.
+    alpha: float | None = None
+    #: Nothing will run, so the backend may be absent or belong to another device.
+    dry: bool = False
+
+
 class Call:
-    """``described`` has the formula's arguments, and then the arrays that the request adds."""
+    """What a planner starts from. The planner adds the arrays to allocate, and ends in ``recipe``.
+
+    ``described`` has the formula's arguments, and then each ``dy``, ``y`` and ``out``.
+    """
 
     def __init__(
         self,
@@ -39,7 +61,7 @@ class Call:
         described: Sequence[Description],
     ) -> None:
         self.definition, self.request = definition, request
-        #: By slot. Only the arrays that the caller gave have names.
+        #: Every array of the call, by its slot. ``names`` is for those that the caller gave.
         self.specs: list[Spec] = []
         self.names: list[str] = []
         count = len(definition.names)
@@ -54,7 +76,8 @@ class Call:
         self.arrays = arrays = list(self.specs)
         self.floats = [slot for slot, spec in enumerate(arrays) if spec.dtype.is_float]
 
-        # Results are of the first float array's kind and dtype, or else those of the arithmetic.
+        # Results take their library, dtype and memory order from the first float array. Without
+        # one they are float64, or float32 beside an 8-bit array.
         leading = self.floats[definition.leading] if self.floats else 0
         model = arrays[leading] if arrays else _NO_ARRAY
         dtype = DType.FLOAT32 if any(a.dtype.is_quantized for a in arrays) else DType.FLOAT64
@@ -93,7 +116,7 @@ class Call:
         return self.allocate(spec)
 
     def accept(self, given: Spec, name: str, like: Spec, *, any_float: bool = False) -> int:
-        """Take an array that has to match ``like``. All of these come before any ``allocate``."""
+        """Give a slot to an array that must match ``like``. Call it before any ``allocate``."""
         if given.shape != like.shape:
             raise ValueError(f"{name} has shape {given.shape}, but must have shape {like.shape}")
         if given.dtype is not like.dtype and not (any_float and given.dtype.is_float):
@@ -107,7 +130,7 @@ class Call:
         return len(self.specs) - 1
 
     def scratch(self, shape: Shape, dtype: DType | None = None) -> int:
-        """A new array, by default in the arithmetic's own type."""
+        """The slot of a temporary array, by default in the type that the kernel computes in."""
         dtype = dtype or DType(self.precision.name)
         strides = c_strides(shape, dtype.size)
         return self.allocate(self.results[0]._replace(dtype=dtype, shape=shape, strides=strides))
@@ -126,69 +149,72 @@ class Call:
         return Operand(slot, spec.dtype, spec.strides)
 
     def dense(self, leaf: int) -> Walk:
-        """A dense array of the shape of ``leaf``'s, in elements."""
+        """The shape of the array that ``leaf`` reads, with row-major strides in elements."""
         shape = self.arrays[self.leaves[leaf].array].shape
         return Walk(shape, c_strides(shape, 1))
 
     def hoist(
         self, backend: str, lowered: Lowered, layout: Layout
-    ) -> tuple[list[Step], Lowered, Layout]:
-        """The steps that do a pass's work on broadcast operands ahead, and what is left of it."""
+    ) -> tuple[list[Command], Lowered, Layout]:
+        """Split off the work that depends only on broadcast operands, such as ``1 / sqrt(var)``.
+
+        Gives the commands that do it once per value, and the program and layout that remain.
+        """
         axes = range(len(layout.shape))
         masks = tuple(sum(1 << a for a in axes if each.strides[a]) for each in layout.inputs)
         *ahead, main = hoist(lowered.program, masks, (1 << len(axes)) - 1)
         if not ahead or len(main.inputs) > max(len(masks), MAX_ARRAYS):
             return [], lowered, layout
-        steps, operands = [], list(layout.inputs)
+        commands, operands = [], list(layout.inputs)
         for program, inputs, mask in ahead:
             shape = tuple(layout.shape[a] if mask >> a & 1 else 1 for a in axes)
             outputs = tuple(self.whole(self.scratch(shape)) for _ in program.outputs)
             small = collapse(Layout(shape, tuple(operands[n] for n in inputs), outputs))
-            steps.append(self.generated(backend, lowered._replace(program=program), small))
+            commands.append(self.generated(backend, lowered._replace(program=program), small))
             spread = Walk(shape, outputs[0].strides).broadcast_to(layout.shape).strides
             operands += [output._replace(strides=spread) for output in outputs]
         rest = layout._replace(inputs=tuple(operands[n] for n in main.inputs))
-        return steps, lowered._replace(program=main.program), rest
+        return commands, lowered._replace(program=main.program), rest
 
-    def generated(self, backend: str, lowered: Lowered, layout: Layout, parts: int = 1) -> Step:
+    def generated(self, backend: str, lowered: Lowered, layout: Layout, parts: int = 1) -> Command:
         task = Task(lowered.program, layout, parts, self.results[0].library.threads)
-        return Step(dispatch.backend(backend), task, lowered.scalars.pack)
+        return Command(dispatch.backend(backend), task, lowered.scalars.pack)
 
     def recipe(
-        self, choice: dispatch.Choice, results: list[int], steps: list[Step], is_tuple: bool = False
+        self, choice: dispatch.Choice, results: list[int], commands: list[Command], is_tuple: bool
     ) -> Recipe:
         if self.request.blend is not None and self.specs[results[0]].dtype.is_quantized:
             raise TypeError(
                 f"blend= needs a float result, but that of {self.definition.name} is not"
             )
         if self.request.blend is not None and choice.name != "cudnn":
-            steps = [self._blending(step, results) for step in steps]
-        packers = [step.scalars for step in steps]
+            commands = [self._blending(command, results) for command in commands]
+        packers = [command.scalars for command in commands]
         if 0 in self.shape:
             packers.append(self.trace.forward.scalars.pack)
         return Recipe(
-            self.device, choice, self.specs, self.names, results, steps, packers, is_tuple
+            self.device, choice, self.specs, self.names, results, commands, packers, is_tuple
         )
 
-    def _blending(self, step: Step, results: Sequence[int]) -> Step:
-        """``step``, with each result that it writes blended into what is there."""
-        layout, reads, precision = step.task.layout, bool(self.request.blend), self.precision
+    def _blending(self, command: Command, results: Sequence[int]) -> Command:
+        """``command``, with each result that it writes blended into what is there."""
+        layout, reads, precision = command.task.layout, bool(self.request.blend), self.precision
         outputs = tuple(n for n, output in enumerate(layout.outputs) if output.slot in results)
         if not outputs:
-            return step
+            return command
         old = tuple(layout.outputs[n] for n in outputs if reads)
-        program = blended(step.task.program, outputs, reads)
-        task = step.task._replace(
+        program = blended(command.task.program, outputs, reads)
+        task = command.task._replace(
             program=program, layout=layout._replace(inputs=layout.inputs + old)
         )
         pack = struct.Struct("=2I" if precision.width == 32 else "=2Q").pack
 
         def scalars(numbers: Sequence[float]) -> bytes:
-            own = step.scalars(numbers)
+            own = command.scalars(numbers)
             assert isinstance(own, bytes)
             return own + pack(*map(precision.to_bits, numbers[-2:]))
 
-        return Step(step.backend, task, scalars)
+        return Command(command.backend, task, scalars)
 
 
 def check_tuple(formula: str, name: str, results: int, given: int | None) -> None:

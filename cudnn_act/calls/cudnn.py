@@ -9,16 +9,16 @@ from cudnn_act.backends.base import Native, Task
 from cudnn_act.backends.layout import Layout, collapse
 from cudnn_act.calls import dispatch
 from cudnn_act.calls.call import Call
-from cudnn_act.calls.recipe import Step
-from cudnn_act.dtypes import DType
+from cudnn_act.calls.runner import Command
+from cudnn_act.support.dtypes import DType
 
 _X = 0  # the slot of an activation's input
 
 
 def plan(
     call: Call, target: int, dy: int | None = None, y: int | None = None
-) -> tuple[dispatch.Choice, list[Step]]:
-    """The backend for a result, or with ``dy`` for a gradient. The steps are cuDNN's, or none."""
+) -> tuple[dispatch.Choice, list[Command]]:
+    """Choose the backend for a result or a gradient. If it is cuDNN, give its commands too."""
     native, named = call.definition.native, call.request.backend
     if native and native.from_result:
         y = _X
@@ -42,20 +42,20 @@ def plan(
         return choice, []
     blends = call.request.blend is not None
     if dy is None:
-        return choice, [_step(call, layout(_X), blends)]
+        return choice, [_command(call, layout(_X), blends)]
     if 0 in call.shape:
         return choice, []
     first = []
     if y is None:
         y = call.allocate(call.results[0])
-        first = [_step(call, layout(_X, output=y), blends=False)]
-    return choice, [*first, _step(call, layout(y, dy, _X), blends)]
+        first = [_command(call, layout(_X, output=y), blends=False)]
+    return choice, [*first, _command(call, layout(y, dy, _X), blends)]
 
 
 def deciding_alpha(
     native: Native | None, numbers: Sequence[object], backend: object, has_y: bool
 ) -> float | None:
-    """The ``Request.alpha`` of a gradient. Other calls leave it out, and share one plan."""
+    """ELU's alpha, if cuDNN might take this gradient. Else None, so that all share one plan."""
     if native and native.mode == "elu" and numbers:
         offered = backend is None and (has_y or native.from_result)
         if offered or backend == "cudnn":
@@ -81,7 +81,7 @@ def _against_elu(alpha: float, dtype: DType, is_named: bool) -> str | None:
     return None
 
 
-def _step(call: Call, layout: Layout, blends: bool) -> Step:
+def _command(call: Call, layout: Layout, blends: bool) -> Command:
     cudnn, native, forward = dispatch.cudnn(), call.definition.native, call.trace.forward
     precision, factors = call.precision, 2 * (call.request.blend is not None)
     assert native is not None
@@ -92,4 +92,4 @@ def _step(call: Call, layout: Layout, blends: bool) -> Step:
         own, blend = rounded[: len(rounded) - factors], rounded[-2:] if blends else (1.0, 0.0)
         return cudnn.scalars(native, own, blend, precision)
 
-    return Step(cudnn, Task(forward.program, layout, native=native), scalars)
+    return Command(cudnn, Task(forward.program, layout, native=native), scalars)

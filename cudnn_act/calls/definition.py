@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from cudnn_act.backends.base import Native
 from cudnn_act.formula.graph import Value, real
+from cudnn_act.formula.nodes import Cast
 
 RESERVED = ("out", "stream", "backend", "wrt")
 
@@ -18,10 +19,11 @@ class Definition:
     """What an op computes."""
 
     name: str
-    #: Those of its parameters.
+    #: The names of its parameters.
     names: tuple[str, ...]
+    #: Its mode in cuDNN, if it has one.
     native: Native | None = None
-    #: Which of a call's float arrays gives the results their kind, dtype and memory order.
+    #: Which of a call's float arrays gives the results their library, dtype and memory order.
     leading = 0
 
     def inline(self, values: Sequence[object]) -> object:
@@ -36,10 +38,10 @@ def results_of(definition: Definition, returned: object) -> list[Value]:
         raise TypeError(
             f"{definition.name}() must return one value or a tuple of values, got {returned!r}"
         )
-    return [r if isinstance(r, Value) and r.op == "cast" else real(r) for r in results]
+    return [r if isinstance(r, Value) and isinstance(r.op, Cast) else real(r) for r in results]
 
 
-class Function(Definition):
+class PythonFunction(Definition):
     """A formula that is a Python function. Its arguments are whatever the call passes."""
 
     def __init__(
@@ -74,7 +76,7 @@ class Function(Definition):
     def arguments(
         self, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> tuple[object, ...]:
-        """One value per parameter. ``Signature.bind`` is slow, so it only words the errors."""
+        """One value per parameter. ``Signature.bind`` is slow, so it is only used for errors."""
         given = len(args)
         if not kwargs and given in self.defaults_after:
             return args + self.defaults_after[given]

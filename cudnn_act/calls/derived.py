@@ -1,4 +1,4 @@
-"""Definitions that are made from another."""
+"""Definitions that are made from another one: derivatives, packed ops and custom derivatives."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import typing
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from cudnn_act.calls.definition import Definition, Function, results_of
-from cudnn_act.dtypes import DType
+from cudnn_act.calls.definition import Definition, PythonFunction, results_of
 from cudnn_act.formula.channels import halves, splits
 from cudnn_act.formula.conversions import as_result, cast
 from cudnn_act.formula.gradient import directional, gradients, moving
@@ -27,7 +26,9 @@ from cudnn_act.formula.graph import (
     substituted,
     with_derivative,
 )
+from cudnn_act.formula.nodes import Alias, Cast, Const, Derivative, Input
 from cudnn_act.formula.primitives import Kind
+from cudnn_act.support.dtypes import DType
 
 
 def _is_float_array(value: object) -> bool:
@@ -41,13 +42,13 @@ def _rates(
     kept: Sequence[int] | None = None,
     finish: Callable[[Value], Value] = lambda result: result,
 ) -> object:
-    """How fast the results move, or those ``kept``. Each has its result's shape and dtype."""
+    """Forward mode: the tangent of each result, or of those ``kept``, with its shape and dtype."""
     arguments, tag = moving(values, tangents)
     results = results_of(of, returned := of.inline(arguments))
     rates = []
     for result in results if kept is None else [results[n] for n in kept]:
         rate = alias(directional(finish(result), tag), *results)
-        rates.append(cast(rate, result.attr) if result.op == "cast" else rate)
+        rates.append(cast(rate, result.op.dtype) if isinstance(result.op, Cast) else rate)
     return tuple(rates) if isinstance(returned, tuple | list) else rates[0]
 
 
@@ -90,9 +91,9 @@ class Partial(Definition):
 
 
 class Tangent(Definition):
-    """The rate at which the result moves, given one more argument per parameter: its rate, or None.
+    """Forward mode, J v. It takes the op's arguments, and then a tangent or None for each.
 
-    This is forward mode. Of a tuple of results it gives those ``kept``.
+    Of a tuple of results it gives those ``kept``, or all.
     """
 
     def __init__(self, of: Definition, kept: tuple[int, ...] | None) -> None:
@@ -105,11 +106,11 @@ class Tangent(Definition):
         return _rates(self._of, values[:half], values[half:], self._kept, as_result)
 
 
-class Pairing(Tangent):
-    """The sum of each dy times the tangent of its result, given one more argument per dy.
+class DyDotTangent(Tangent):
+    """dy · (J v) at each element. It takes the arguments of ``Tangent``, and then each dy.
 
-    A gradient times any rates adds up to the same. So this one's gradient, for the arguments and
-    for each dy at once, is that of the gradient.
+    For the Jacobian J, (Jᵀ dy) · v = dy · (J v). This op computes the terms on the right, so one
+    backward pass through it gives the gradient's gradient, for the arguments and each dy at once.
     """
 
     def __init__(self, of: Definition, kept: tuple[int, ...]) -> None:
@@ -130,9 +131,10 @@ def _arithmetic(results: Sequence[Value]) -> DType:
 
 
 class Pullback(Definition):
-    """Reverse mode at each element, given one more argument per result ``kept``: its dy.
+    """Reverse mode, Jᵀ dy. It takes the op's arguments, and then a dy for each result ``kept``.
 
-    Its results are the gradients for the arguments at ``positions``, in the arithmetic's type.
+    It gives the gradients for the arguments at ``positions``, in float32 or float64. Each has the
+    result's shape: the sum over an argument's broadcast axes is left to the caller.
     """
 
     def __init__(self, of: Definition, kept: tuple[int, ...], positions: tuple[int, ...]) -> None:
@@ -155,7 +157,10 @@ class Pullback(Definition):
 
 
 class Separated(Definition):
-    """A formula with one more parameter for each of its ``placements`` as channels or a half."""
+    """The same formula, for a caller that reshapes channel arrays and slices halves itself.
+
+    Each of those ``placements`` becomes one more parameter, which only has to be broadcast.
+    """
 
     def __init__(self, of: Definition, placements: int) -> None:
         self._of = of
@@ -166,24 +171,30 @@ class Separated(Definition):
         leaves, own = current().leaves, len(self._of.names)
         given, bare = len(leaves), list(map(_without_aliases, values[:own]))
         returned = self._of.inline(bare)
-        meant = {v.attr: values[n] for n, v in enumerate(bare) if isinstance(v, Value) and v.leaves}
+        meant = {
+            v.op.leaf: values[n]
+            for n, v in enumerate(bare)
+            if isinstance(v, Value) and isinstance(v.op, Input)
+        }
         meant |= dict(enumerate(values[own:], given))
-        leaves[given:] = [Leaf(leaf.array, leaf.name) for leaf in leaves[given:]]  # now unused
+        leaves[given:] = [
+            Leaf(leaf.array, leaf.name) for leaf in leaves[given:]
+        ]  # nothing reads them now
         results = substituted(
-            results_of(self._of, returned), lambda node: typing.cast(Value, meant[node.attr])
+            results_of(self._of, returned), lambda leaf, _: typing.cast(Value, meant[leaf])
         )
         return tuple(results) if isinstance(returned, tuple | list) else results[0]
 
 
 def _without_aliases(value: object) -> object:
     """An array as it was passed, before a derivative marked it."""
-    while isinstance(value, Value) and value.op == "alias" and value.args[0].leaves:
+    while isinstance(value, Value) and isinstance(value.op, Alias) and value.args[0].leaves:
         value = value.args[0]
     return value
 
 
-class Outline(Definition):
-    """A formula in which each of the ``opaque`` built-in ops is one node."""
+class Undecomposed(Definition):
+    """The same formula for export, in which each of the ``opaque`` built-in ops stays one node."""
 
     def __init__(self, of: Definition, opaque: frozenset[str]) -> None:
         self._of, self._opaque = of, opaque
@@ -194,7 +205,7 @@ class Outline(Definition):
         return self._of.inline(values)
 
 
-class Packed(Function):
+class Packed(PythonFunction):
     """An op of a gate and an up array, as an op of one array ``x`` that holds both."""
 
     def __init__(self, of: Definition, signature: inspect.Signature, interleaved: bool) -> None:
@@ -209,7 +220,7 @@ class Packed(Function):
         super().__init__(formula, inspect.Signature([first.replace(name=name), *others]))
 
 
-class Ruled(Function):
+class CustomDerivative(PythonFunction):
     """A function whose derivative the user has stated, as a ``rule`` of the same arguments."""
 
     def __init__(
@@ -233,12 +244,12 @@ class Ruled(Function):
         fixed = tuple(None if n in traced else (type(v), v) for n, v in enumerate(values))
         captured = _captured(result, traced.values(), graph.moved[known:], first)
         rule = _UsersRule(self, fixed)
-        is_cast = result.op == "cast" and result.kind is Kind.REAL
+        is_cast = isinstance(result.op, Cast) and result.kind is Kind.REAL
         value = result.args[-1] if is_cast else real(result)
-        if value.op == "const":  # which would be folded, and lose its rule
-            value = graph.node("alias", Kind.REAL, (value,))
+        if isinstance(value.op, Const):  # which would be folded, and lose its rule
+            value = graph.node(Alias(), value)
         ruled = with_derivative(value, rule, *args, *captured)
-        return cast(ruled, result.attr) if is_cast else ruled
+        return cast(ruled, dtype_of(result)) if is_cast else ruled
 
     def _as_read(
         self, position: int, value: Value, result: Value, moved: Sequence[tuple[Value, Value]]
@@ -261,27 +272,32 @@ class Ruled(Function):
 def _captured(
     result: Value, args: Iterable[Value], moved: Sequence[tuple[Value, Value]], first: int
 ) -> list[Value]:
-    """What a gradient could be wanted for, and is behind ``result`` but behind none of ``args``.
+    """The differentiable values that the function took from an enclosing scope, not from ``args``.
 
-    The function's own nodes are numbered from ``first``. What it has ``moved`` counts as it was.
+    The rule has no derivative for those, so asking for one must fail. ``first`` is the number of
+    the function's first node. A channel array in ``moved`` counts as its original.
     """
     given = {node.index for node in ancestry([*args, *(after for _, after in moved)])}
     return [
         node
         for node in ancestry([result, *(before for before, _ in moved)])
         if node.index not in given
-        and (node.op == "input" or (node.op == "alias" and node.attr in range(first)))
+        and (
+            isinstance(node.op, Input)
+            or (isinstance(node.op, Alias) and node.op.tag in range(first))
+        )
     ]
 
 
 def has_users_rule(graph: Graph) -> bool:
     """Whether any part of the formula has a ``derivative=`` rule."""
-    return any(isinstance(node.attr, _UsersRule) for node in graph.nodes)
+    rules = (node.op.rule for node in graph.nodes if isinstance(node.op, Derivative))
+    return any(isinstance(rule, _UsersRule) for rule in rules)
 
 
 @dataclass(frozen=True)
 class _UsersRule:
-    function: Ruled
+    function: CustomDerivative
     #: Per argument None if it is traced, or else its type and value.
     fixed: tuple[tuple[type, object] | None, ...]
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from cudnn_act.backends.layout import Layout, collapse
 from cudnn_act.calls import cudnn
 from cudnn_act.calls.call import Call, dense_like
-from cudnn_act.calls.recipe import Recipe, Step
-from cudnn_act.dtypes import DType
+from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.formula.channels import splits
-from cudnn_act.formula.graph import Graph, Leaf
 from cudnn_act.formula.primitives import Kind
-from cudnn_act.formula.program import lower
+from cudnn_act.formula.program import adding
+from cudnn_act.support.dtypes import DType
 
 
 def plan_forward(call: Call) -> Recipe:
@@ -23,25 +22,26 @@ def plan_forward(call: Call) -> Recipe:
         if out
     }
     targets = [given[n] if n in given else call.allocate(r) for n, r in enumerate(call.results)]
-    choice, steps = cudnn.plan(call, targets[0])
+    choice, commands = cudnn.plan(call, targets[0])
     if choice.name != "cudnn":
         lowered = call.trace.forward
-        copies, steps = _set_aside(call, choice.name) if given else ({}, [])
+        copies, commands = _set_aside(call, choice.name) if given else ({}, [])
         inputs = (call.operand(n, copies.get(call.leaves[n].array)) for n in lowered.leaves)
         layout = collapse(Layout(call.shape, tuple(inputs), tuple(map(call.whole, targets))))
         ahead, lowered, layout = call.hoist(choice.name, lowered, layout)
-        steps += [*ahead, call.generated(choice.name, lowered, layout)]
+        commands += [*ahead, call.generated(choice.name, lowered, layout)]
     runs = call.request.dry or 0 not in call.shape
-    return call.recipe(choice, targets, steps if runs else [], is_tuple)
+    return call.recipe(choice, targets, commands if runs else [], is_tuple)
 
 
-def _set_aside(call: Call, backend: str) -> tuple[dict[int, int], list[Step]]:
-    """Copy the arrays that could be ``out`` and are read at other places than the one written.
+def _set_aside(call: Call, backend: str) -> tuple[dict[int, int], list[Command]]:
+    """Copy each input that a call in place could overwrite before it has been read.
 
-    Those are packed pairs whose halves broadcast back to two columns. Gives each copy's slot.
+    That needs a packed array with the result's shape, so one of two columns whose halves broadcast
+    back to both. Gives the slot of each such input's copy, and the commands that fill them.
     """
     copies: dict[int, int] = {}
-    steps = []
+    commands = []
     for leaf in call.trace.forward.leaves:
         array = call.leaves[leaf].array
         spec = call.arrays[array]
@@ -50,9 +50,7 @@ def _set_aside(call: Call, backend: str) -> tuple[dict[int, int], list[Step]]:
             source, copy = call.whole(array), call.whole(copies[array])
             if not spec.dtype.is_float:
                 source, copy = (each._replace(dtype=DType.UINT8) for each in (source, copy))
-            graph = Graph(call.precision)
-            with graph.recording():
-                value = graph.read(Leaf(0, ""), Kind.REAL if spec.dtype.is_float else Kind.BITS)
+            program = adding(call.precision, 1, 1, Kind.REAL if spec.dtype.is_float else Kind.BITS)
             layout = collapse(Layout(spec.shape, (source,), (copy,)))
-            steps.append(call.generated(backend, lower(graph, [value]), layout))
-    return copies, steps
+            commands.append(call.generated(backend, program, layout))
+    return copies, commands

@@ -1,4 +1,7 @@
-"""An op as the layers above see it: typed, and with one value for each of its parameters."""
+"""The inside of an op. Descriptors, layers and frameworks all call ``Operation``.
+
+Its methods take ``values``: one argument for each of the op's parameters, defaults filled in.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,19 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from cudnn_act.arrays.base import Detour
-from cudnn_act.calls import cudnn, replay
+from cudnn_act.arrays.base import NeedsFrontend
+from cudnn_act.calls import cudnn
 from cudnn_act.calls.arguments import Abstract, Arguments
 from cudnn_act.calls.backward import plan_backward
-from cudnn_act.calls.call import Call
+from cudnn_act.calls.call import Call, Request
 from cudnn_act.calls.definition import Definition
-from cudnn_act.calls.derived import Pullback, Separated, Tangent
 from cudnn_act.calls.forward import plan_forward
-from cudnn_act.calls.inference import Inferred, infer
-from cudnn_act.calls.planning import Planning
-from cudnn_act.calls.recipe import Recipe
-from cudnn_act.calls.runner import Runner, as_floats, evaluate, prepare
-from cudnn_act.calls.trace import Trace
+from cudnn_act.calls.planning import PlanCache
+from cudnn_act.calls.replay import Replays
+from cudnn_act.calls.runner import Recipe, Runner, as_floats, compiled, evaluate
+from cudnn_act.calls.trace import Inferred, Trace
 from cudnn_act.devices.base import StreamLike, check_stream
-from cudnn_act.owner import Owner
+from cudnn_act.support.owner import Owner
 
 Values: TypeAlias = tuple[object, ...]
 #: An input's name, None for the first array, or a tuple of names for a tuple of gradients.
@@ -36,11 +37,11 @@ class Options(NamedTuple):
     backend: str | None = None
 
 
-class Route(Protocol):
-    """Runs the calls whose arrays have no memory to point at, or need more than a kernel."""
+class Frontend(Protocol):
+    """Takes over the calls on arrays that are more than memory, such as tensors in autograd."""
 
-    #: What these arrays are, for the message of a call that cannot take them.
-    arrays: str
+    #: Names those arrays, to complete the message "bind cannot be used with ...".
+    ARRAYS: str
 
     def forward(self, operation: Operation, values: Values, options: Options) -> Any: ...
 
@@ -49,37 +50,34 @@ class Route(Protocol):
     ) -> Any: ...
 
 
-_ROUTES: dict[str, Callable[[], Route]] = {}
+#: By the name in a ``NeedsFrontend``, a function that loads that frontend.
+FRONTENDS: dict[str, Callable[[], Frontend]] = {}
 
-
-def register(framework: str, load: Callable[[], Route]) -> None:
-    """Have the arrays that raise ``Detour(framework)`` take a route, which is loaded on demand."""
-    _ROUTES[framework] = functools.cache(load)
-
-
+#: Calls share their requests, because a look-up is quicker than making a named tuple.
+_request = functools.lru_cache(maxsize=256)(Request)
 _TRACE: Callable[[Call], Trace] = operator.attrgetter("trace")
 
 
-def _prepare_forward(call: Call) -> Runner:
-    return prepare(plan_forward(call))
+def _compile_forward(call: Call) -> Runner:
+    return compiled(plan_forward(call))
 
 
-def _prepare_backward(call: Call) -> Runner:
-    return prepare(plan_backward(call))
+def _compile_backward(call: Call) -> Runner:
+    return compiled(plan_backward(call))
 
 
 class Operation:
-    """``origin`` is a function with its arguments that gives this operation in another process."""
+    """``origin`` is for pickling: a function and its arguments, which give this operation again."""
 
     def __init__(
         self, definition: Definition, origin: tuple[Callable[..., object], Values]
     ) -> None:
         self.definition = definition
         self.name, self.names = definition.name, definition.names
+        self.replays = Replays()
         self._origin = origin
-        self._planning = Planning(definition)
+        self._cache = PlanCache(definition)
         self._derived: dict[object, Operation] = {}
-        self._replays = replay.Replays()
 
     def forward(
         self,
@@ -89,28 +87,25 @@ class Operation:
         backend: str | None = None,
         blend: Blend = None,
         descriptor: Owner[int] | None = None,
+        may_replay: bool = True,
     ) -> Any:
-        """The result. ``descriptor`` is the caller's own one for cuDNN."""
+        """The result. If cuDNN runs the call it uses ``descriptor``, or else a shared one."""
         if stream is not None:
             check_stream(stream)
-        found = (repeat := self._replays.repeat) and repeat(backend, blend, values, out)
-        if found is None:
-            try:
-                arguments, request = self._gather(values, out, backend, blend)
-            except Detour as detour:
-                route = _ROUTES[detour.framework]()
-                return _scaled(route.forward(self, values, Options(out, stream, backend)), blend)
-            found = self._check(_prepare_forward, request, arguments, (backend, blend, values, out))
-        elif type(found) is not list:
-            return found
-        (runner, scalars), pointers, arrays = found
-        runner.launch(scalars, pointers, arrays, stream, descriptor)
-        outline = runner.outline
-        if not outline.given:  # a call on numbers gives numbers
-            arrays = [array[()] for array in arrays]
-        if outline.is_tuple:
-            return as_given(out, [arrays[slot] for slot in outline.results])
-        return arrays[outline.results[0]] if out is None else out
+        if may_replay:
+            result = self.replays.run(stream, descriptor, backend, blend, values, out)
+            if result is not None:
+                return result
+        try:
+            arguments, request = self._gather(values, out, backend, blend)
+        except NeedsFrontend as signal:
+            frontend = FRONTENDS[signal.framework]()
+            return _scaled(frontend.forward(self, values, Options(out, stream, backend)), blend)
+        runner = self._cache.find(_compile_forward, request, arguments)
+        scalars = runner.check(arguments)
+        self.replays.note((backend, blend, values, out), runner, arguments)
+        result = runner.launch(scalars, arguments.pointers, arguments.arrays, stream, descriptor)
+        return result if out is None else as_given(out, result)
 
     def backward(
         self,
@@ -127,99 +122,61 @@ class Operation:
         """The gradients. ``y`` is the forward result, which only cuDNN has a use for."""
         if stream is not None:
             check_stream(stream)
-        found = (repeat := self._replays.repeat) and repeat(backend, blend, values, dy, y, out, wrt)
-        if found is None:
-            several, names, outs = _targets(wrt, out)
-            try:
-                # Unless the formula returns a tuple, a tuple of numbers is an array.
-                dys = dy if isinstance(dy, tuple | list) and self.trace(values).is_tuple else None
-                added = [("dy", dy)] if dys is None else [("each dy", each) for each in dys]
-                added += [("y", y), *[("out", each) for each in outs]]
-                arguments = Arguments(self.name, self.names, values, added)
-            except Detour as detour:
-                route, options = _ROUTES[detour.framework](), Options(out, stream, backend)
-                wrt = tuple(map(str, names)) if several else names[0]
-                return _scaled(route.backward(self, dy, values, wrt, options), blend)
-            native = self.definition.native
-            alpha = cudnn.deciding_alpha(native, arguments.numbers, backend, y is not None)
-            reads = blend and _blending(blend, arguments, *outs)
-            request = backend, names, reads, dys is not None, False, alpha
-            call = backend, blend, values, dy, y, out, wrt
-            found = self._check(_prepare_backward, request, arguments, call, several)
-        elif type(found) is not list:
-            return found
-        (runner, scalars), pointers, arrays = found
-        runner.launch(scalars, pointers, arrays, stream, descriptor)
-        results = [arrays[slot] for slot in runner.outline.results]
-        if wrt is None or isinstance(wrt, str):
-            return results[0] if out is None else out
-        return as_given(out, results)
-
-    def _check(
-        self,
-        planner: Callable[[Call], Runner],
-        request: Values,
-        arguments: Arguments,
-        call: Values,
-        several: bool = False,
-    ) -> list[Any]:
-        """Find a call's runner and check the call, as a replay would have."""
-        runner = self._planning.find(planner, request, arguments)
+        result = self.replays.run(stream, descriptor, backend, blend, values, dy, y, out, wrt)
+        if result is not None:
+            return result
+        several, names, outs = _targets(wrt, out)
+        try:
+            # A tuple is one dy per result only if the formula returns a tuple. Else it is an array.
+            dys = dy if isinstance(dy, tuple | list) and self.trace(values).is_tuple else None
+            added = [("dy", dy)] if dys is None else [("each dy", each) for each in dys]
+            added += [("y", y), *[("out", each) for each in outs]]
+            arguments = Arguments(self.name, self.names, values, added)
+        except NeedsFrontend as signal:
+            frontend, options = FRONTENDS[signal.framework](), Options(out, stream, backend)
+            wrt = tuple(map(str, names)) if several else names[0]
+            return _scaled(frontend.backward(self, dy, values, wrt, options), blend)
+        native = self.definition.native
+        alpha = cudnn.deciding_alpha(native, arguments.numbers, backend, y is not None)
+        reads_out = blend and _blending(blend, arguments, *outs)
+        request = _request(backend, reads_out, dys is not None, names, several, alpha)
+        runner = self._cache.find(_compile_backward, request, arguments)
         scalars = runner.check(arguments)
-        if runner.outline.is_replayable and arguments.arrays:
-            self._replays.note(call, runner, arguments, several or runner.outline.is_tuple)
-        return [(runner, scalars), arguments.pointers, arguments.arrays]
+        self.replays.note((backend, blend, values, dy, y, out, wrt), runner, arguments)
+        result = runner.launch(scalars, arguments.pointers, arguments.arrays, stream, descriptor)
+        return result if out is None else as_given(out, result)
 
     def prepare(
         self, values: Values, out: object, backend: str | None, blend: Blend
     ) -> tuple[Runner, Arguments]:
         """Compile a forward call, without running it."""
         arguments, request = self._in_memory("bind", values, out, backend, blend)
-        return self._planning.find(_prepare_forward, request, arguments), arguments
+        return self._cache.find(_compile_forward, request, arguments), arguments
 
     def recipe(
         self, values: Values, out: object = None, backend: str | None = None, blend: Blend = None
     ) -> Recipe:
         """Check a forward call and say how it would run. Its arrays may be ``Abstract``."""
         arguments, request = self._in_memory("explain", values, out, backend, blend)
-        recipe = self._planning.find(plan_forward, (*request, True), arguments)
+        recipe = self._cache.find(plan_forward, request._replace(dry=True), arguments)
         evaluate(recipe.packers, as_floats(arguments.numbers))
         return recipe
 
     def trace(self, values: Values) -> Trace:
         """The formula's graph for these arguments, whatever the shapes of their arrays."""
-        return self._planning.find(_TRACE, (), self._shapeless(values))
+        return self._cache.find(_TRACE, _request(), self._shapeless(values))
 
     def check(self, values: Values) -> None:
-        """Refuse now the numbers that a call would refuse."""
-        evaluate(
-            [self.trace(values).forward.scalars.pack], as_floats(self._shapeless(values).numbers)
-        )
+        """Raise the error that a call would raise for a bad number, such as ``alpha=nan``."""
+        floats = as_floats(self._shapeless(values).numbers)
+        evaluate([self.trace(values).forward.scalars.pack], floats)
 
     def infer(self, values: Values) -> Inferred:
         """The shape of the result, for arguments whose arrays are ``Abstract``."""
-        return infer(self.trace(values), [v.shape for v in values if isinstance(v, Abstract)])
-
-    def tangent(self, kept: tuple[int, ...] | None = None) -> Operation:
-        """The derivative in a direction. It takes the arguments, and a rate or None for each.
-
-        Of a tuple of results it gives those ``kept``, or all.
-        """
-        return self.derived(Tangent, kept)
-
-    def pullback(self, kept: tuple[int, ...], positions: tuple[int, ...]) -> Operation:
-        """The gradients for the arguments at ``positions``, at each element and not yet summed.
-
-        It takes the arguments, and a dy for each result that is ``kept``.
-        """
-        return self.derived(Pullback, kept, positions)
-
-    def separated(self, placements: int) -> Operation:
-        """The operation that takes each of ``infer``'s reads as an argument of its own."""
-        return self.derived(Separated, placements) if placements else self
+        return self.trace(values).infer([v.shape for v in values if isinstance(v, Abstract)])
 
     def derived(self, kind: Callable[..., Definition], *details: object) -> Operation:
-        """The one operation whose definition is ``kind(self.definition, *details)``."""
+        """The operation of ``kind(self.definition, *details)``, for a class of ``derived.py``."""
         key = kind, *details
         if key not in self._derived:
             made = Operation(kind(self.definition, *details), (Operation.derived, (self, *key)))
@@ -228,8 +185,8 @@ class Operation:
 
     def forget(self) -> None:
         """Drop what was decided about earlier calls, as after a backend is tuned anew."""
-        self._planning.clear()
-        self._replays.clear()
+        self._cache.clear()
+        self.replays.clear()
 
     def _shapeless(self, values: Values) -> Arguments:
         bare = [value._replace(shape=()) if type(value) is Abstract else value for value in values]
@@ -237,19 +194,19 @@ class Operation:
 
     def _gather(
         self, values: Values, out: object, backend: str | None, blend: Blend
-    ) -> tuple[Arguments, Values]:
-        """The arguments of a forward call, and its ``Request`` as a plain tuple."""
+    ) -> tuple[Arguments, Request]:
         outs = out if isinstance(out, (tuple, list)) else (out,)
         arguments = Arguments(self.name, self.names, values, [("out", each) for each in outs])
-        return arguments, (backend, (), blend and _blending(blend, arguments, *outs), outs is out)
+        reads_out = blend and _blending(blend, arguments, *outs)
+        return arguments, _request(backend, reads_out, outs is out)
 
     def _in_memory(
         self, member: str, values: Values, out: object, backend: str | None, blend: Blend
-    ) -> tuple[Arguments, Values]:
+    ) -> tuple[Arguments, Request]:
         try:
             return self._gather(values, out, backend, blend)
-        except Detour as detour:
-            arrays = _ROUTES[detour.framework]().arrays
+        except NeedsFrontend as signal:
+            arrays = FRONTENDS[signal.framework]().ARRAYS
             raise ValueError(f"{member} cannot be used with {arrays}") from None
 
     def __reduce__(self) -> tuple[Callable[..., object], Values]:
@@ -281,15 +238,15 @@ def _targets(wrt: object, out: object) -> tuple[bool, tuple[str | None, ...], Se
     return True, tuple(wrt), out
 
 
-def as_given(out: Any, results: Sequence[object]) -> tuple[object, ...]:
-    """Each of the caller's own arrays, and not the view that its adapter has made of it."""
-    if out is None:
-        return tuple(results)
-    return tuple([new if own is None else own for own, new in zip(out, results, strict=True)])
+def as_given(out: object, result: Any) -> object:
+    """``result`` with the caller's own ``out`` objects. The runner may have had views of them."""
+    if not isinstance(out, tuple | list):
+        return out
+    return tuple([new if own is None else own for own, new in zip(out, result, strict=True)])
 
 
 def _scaled(result: Any, blend: Blend) -> Any:
-    """No route takes ``out``, so there a blend only scales."""
+    """No frontend takes ``out``, so there a blend only scales."""
     if blend is None:
         return result
     if blend[1]:
@@ -297,10 +254,10 @@ def _scaled(result: Any, blend: Blend) -> Any:
     return tuple(each * blend[0] for each in result) if type(result) is tuple else result * blend[0]
 
 
-class _Inline:
-    """Inside ``@fuse``, a call adds its formula to the graph being traced."""
+class _Inlining:
+    """The frontend of traced values: inside ``@fuse``, a call adds its formula to the graph."""
 
-    arrays = "traced values; call it on arrays, outside the fused function"
+    ARRAYS = "traced values; call it on arrays, outside the fused function"
 
     def forward(self, operation: Operation, values: Values, options: Options) -> object:
         for name, option in options._asdict().items():
@@ -314,4 +271,4 @@ class _Inline:
         raise TypeError("backward cannot be used inside @fuse; call the fused function's backward")
 
 
-register("fuse", _Inline)
+FRONTENDS["fuse"] = _Inlining

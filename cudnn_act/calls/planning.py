@@ -1,4 +1,4 @@
-"""The one cache: from the description of a call to what has been planned for it."""
+"""The one cache: from the description of a call to its runner, its recipe or its trace."""
 
 from __future__ import annotations
 
@@ -7,44 +7,40 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from cudnn_act.arrays.base import Spec
 from cudnn_act.calls.arguments import Arguments
-from cudnn_act.calls.call import Call
+from cudnn_act.calls.call import Call, Request
 from cudnn_act.calls.definition import Definition
-from cudnn_act.calls.recipe import Request
 from cudnn_act.calls.trace import Constant, Selected, Trace, Variant
 from cudnn_act.formula.graph import NeedsConstant
-from cudnn_act.locks import BUILDING
-from cudnn_act.memo import Memo
-from cudnn_act.sizes import generalise
+from cudnn_act.support.caches import BUILDING, Memo
+from cudnn_act.support.sizes import generalise
 
 T = TypeVar("T")
 
-#: A planner, a request as a plain tuple, the selected numbers, and then every description.
+#: A planner, a request, the numbers that select a variant, and then each argument's description.
 Key: TypeAlias = tuple[Any, ...]
 
 #: Enough for the forward and the backward pass at each of two thousand sequence lengths.
 CAPACITY = 4096
 #: Generalising takes several times as long as planning, so erratic shapes get only so much of it.
-_MOST_SCRIPTS = 16
+_MOST_GENERALISED = 16
 
 
 class _Selecting(NamedTuple):
-    """In place of a plan: these of the call's numbers select a variant, and belong in its key."""
+    """Cached in place of a plan: look again, with the values of these numbers in the key."""
 
     slots: tuple[int, ...]
 
 
-class Planning:
+class PlanCache:
     """What has been planned for one definition."""
 
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self._traces: Memo[Variant, Trace] = Memo(64)
         self._plans: Memo[Key, Any] = Memo(CAPACITY)
-        self._kinds: Memo[Key, _Kind] = Memo(256)
+        self._families: Memo[Key, _ShapeFamily] = Memo(256)
 
-    def find(
-        self, planner: Callable[[Call], T], request: tuple[object, ...], arguments: Arguments
-    ) -> T:
+    def find(self, planner: Callable[[Call], T], request: Request, arguments: Arguments) -> T:
         key: Key = (planner, request, (), *arguments.described)
         found = self._plans.get(key) or self._plan(key)
         while type(found) is _Selecting:
@@ -57,29 +53,29 @@ class Planning:
 
     def clear(self) -> None:
         self._plans.clear()
-        self._kinds.clear()
+        self._families.clear()
 
     def _plan(self, key: Key) -> Any:
-        outline: list[object] = []
+        sizeless: list[object] = []
         sizes: list[int] = []
         for part in key:
             if type(part) is Spec:
                 sizes += part[3] + part[4]
-                outline.append((part[:3], len(part[3])))
+                sizeless.append((part[:3], len(part[3])))
             else:
-                outline.append(part)
-        kind = self._kinds.get(tuple(outline))
-        if kind is None or (plan := kind.repeat(sizes)) is None:
+                sizeless.append(part)
+        family = self._families.get(tuple(sizeless))
+        if family is None or (plan := family.repeat(sizes)) is None:
             with BUILDING:
-                if kind is None:
-                    kind = self._kinds.remember(tuple(outline), _Kind(key, sizes))
-                plan = kind.plan(self._run_planner, sizes)
+                if family is None:
+                    family = self._families.remember(tuple(sizeless), _ShapeFamily(key, sizes))
+                plan = family.plan(self._run_planner, sizes)
         return self._plans.remember(key, plan)
 
     def _run_planner(self, key: Key) -> object:
         planner, request, selected, *described = key
         try:
-            call = Call(self._definition, self._trace, Request(*request), selected, described)
+            call = Call(self._definition, self._trace, request, selected, described)
         except NeedsConstant as signal:
             return _Selecting(tuple(sorted(signal.slots)))
         return planner(call)
@@ -89,22 +85,22 @@ class Planning:
         return found or self._traces.remember(variant, Trace(self._definition, variant))
 
 
-class _Kind:
+class _ShapeFamily:
     """The calls that differ only in their arrays' sizes and strides.
 
-    The first is simply planned. From the second on, the planner is generalised over whatever has
-    been seen to vary, and a new shape only costs the arithmetic of one of those scripts.
+    The first is simply planned. For the second, ``generalise`` turns the planner into a short
+    function of the sizes that have varied. Later shapes cost only that function's arithmetic.
     """
 
     def __init__(self, key: Key, sizes: list[int]) -> None:
         self._key, self._first = key, sizes
         self._varying = [False] * len(sizes)
-        self._scripts: tuple[Callable[[Sequence[int]], object], ...] = ()
+        self._generalised: tuple[Callable[[Sequence[int]], object], ...] = ()
         self._misses = 0
 
     def repeat(self, sizes: list[int]) -> object:
-        for script in self._scripts:
-            if (plan := script(sizes)) is not None:
+        for planner in self._generalised:
+            if (plan := planner(sizes)) is not None:
                 return plan
         return None
 
@@ -115,11 +111,14 @@ class _Kind:
         seen = zip(self._varying, self._first, sizes, strict=True)
         self._varying = [varies or first != size for varies, first, size in seen]
         self._misses += 1
-        if sizes == self._first or (self._misses > _MOST_SCRIPTS and self._misses % _MOST_SCRIPTS):
+        if sizes == self._first or (
+            self._misses > _MOST_GENERALISED and self._misses % _MOST_GENERALISED
+        ):
             return compute(sizes)
-        script = generalise(compute, sizes, self._varying)
-        self._scripts = (script, *self._scripts[: _MOST_SCRIPTS - 1])
-        return script(sizes)
+        self._generalised = (generalise(compute, sizes, self._varying), *self._generalised)[
+            :_MOST_GENERALISED
+        ]
+        return self._generalised[0](sizes)
 
 
 def _with_sizes(key: Key, sizes: list[int]) -> Key:

@@ -1,19 +1,28 @@
-"""Running a definition on symbolic values, for one variant of its arguments."""
+"""Tracing: running an op's Python function on symbolic values, which records a graph.
+
+A trace depends on the *variant* of the call: which arguments are arrays and of what dtype, and the
+values of strings and other constants. It does not depend on shapes or on numbers.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from cudnn_act.arrays.base import c_strides
 from cudnn_act.calls.definition import Definition, results_of
-from cudnn_act.dtypes import DType
 from cudnn_act.errors import TooLargeError
+from cudnn_act.formula.channels import Shapes, Walk
 from cudnn_act.formula.conversions import as_result, stored
-from cudnn_act.formula.gradient import gradients
-from cudnn_act.formula.graph import Graph, Leaf, Value, real
+from cudnn_act.formula.gradient import gradients, power
+from cudnn_act.formula.graph import Graph, Leaf, Value, dtype_of, members, real
+from cudnn_act.formula.nodes import Input, Number
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import Kind
 from cudnn_act.formula.program import Lowered, lower
-from cudnn_act.memo import Memo
+from cudnn_act.support.caches import Memo
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import Shape
 
 #: Kernel arguments are limited to 4 KiB on a GPU, and a gradient has two operands per array.
 MAX_ARRAYS = 64
@@ -22,7 +31,8 @@ MAX_ARRAYS = 64
 class Constant(NamedTuple):
     """An argument that selects a variant."""
 
-    #: Its type, or for a number its text. That keeps ``True``, ``1``, ``0.0`` and ``-0.0`` apart.
+    #: Its type, or for a number its text. Python's ``==`` would confuse ``True`` and ``1``, and
+    #: ``0.0`` and ``-0.0``.
     identity: object
     value: object
 
@@ -30,7 +40,8 @@ class Constant(NamedTuple):
 #: How an argument is traced: as an array of a dtype, a run-time number, or a ``Constant``.
 Role: TypeAlias = DType | Constant | None
 NUMBER: None = None
-#: The numbers that turned out to select a variant, each with its place among the call's numbers.
+#: The numbers whose value the formula needs while it is traced, such as an axis. Each comes with
+#: its place among the call's numbers.
 Selected: TypeAlias = tuple[tuple[int, Constant], ...]
 
 
@@ -40,9 +51,25 @@ class Variant(NamedTuple):
     roles: tuple[Role, ...]
     selected: Selected
     precision: Precision
-    #: That of a result which is not a cast.
+    #: The dtype of the results, unless the formula casts them.
     dtype: DType
     int8_conditions: bool
+
+
+class Read(NamedTuple):
+    """One way in which a formula reads the argument at ``position``."""
+
+    position: int
+    #: The reshapes, and the slices of the last axis, after which it broadcasts to the result's
+    #: shape. None if the formula does not use it.
+    moves: list[Shape | slice] | None
+
+
+class Inferred(NamedTuple):
+    trace: Trace
+    shape: Shape
+    #: One per leaf: first each array as it is passed, then each use as a channel array or a half.
+    reads: list[Read]
 
 
 class Trace:
@@ -50,7 +77,7 @@ class Trace:
 
     def __init__(self, definition: Definition, variant: Variant) -> None:
         self.graph = graph = Graph(variant.precision, variant.dtype)
-        graph.int8_conditions = variant.int8_conditions
+        graph.int8_conditions, graph.power = variant.int8_conditions, power
         self.selected = selected = dict(variant.selected)
         #: The places of the arrays among the arguments.
         self.positions = [n for n, role in enumerate(variant.roles) if isinstance(role, DType)]
@@ -61,17 +88,12 @@ class Trace:
                 if isinstance(role, Constant):
                     values.append(role.value)
                 elif role is NUMBER:
-                    number = graph.node("number", Kind.REAL, attr=numbers)
+                    number = graph.node(Number(numbers))
                     values.append(selected[numbers].value if numbers in selected else number)
                     numbers += 1
                 else:
-                    kind = (
-                        Kind.REAL
-                        if role.is_float
-                        else Kind.BITS
-                        if role.is_quantized
-                        else Kind.TRUTH
-                    )
+                    other = Kind.BITS if role.is_quantized else Kind.TRUTH
+                    kind = Kind.REAL if role.is_float else other
                     graph.dtypes[array := len(graph.dtypes)] = role
                     values.append(graph.read(Leaf(array, name), kind))
             returned = definition.inline(values)
@@ -80,7 +102,7 @@ class Trace:
             stores = list(map(stored, self.results))
         self.floats = [n for array, n in enumerate(self.positions) if graph.dtypes[array].is_float]
         self.is_tuple = isinstance(returned, tuple | list)
-        self.dtypes: list[DType] = [result.attr for result in self.results]
+        self.dtypes = list(map(dtype_of, self.results))
         #: The ways in which the formula reads its arrays, and as a bit mask those that matter.
         self.leaves, self.used = list(graph.leaves), 0
         for result in self.results:
@@ -93,25 +115,38 @@ class Trace:
         self.forward = lower(graph, stores)
         self._gradients: Memo[object, Gradients] = Memo(64)
 
+    def infer(self, given: Sequence[Shape]) -> Inferred:
+        """The result's shape, given each array's. The sizes may be a framework's symbolic ones."""
+        shapes, dtypes = Shapes(self.leaves, given), self.graph.dtypes
+        # A result that depends on no array still takes its shape from the first.
+        used = self.used or 1 << next((n for n in dtypes if dtypes[n].is_float), 0)
+        reads = []
+        for index, leaf in enumerate(self.leaves):
+            dense = Walk(given[leaf.array], c_strides(tuple(n or 1 for n in given[leaf.array]), 1))
+            moves = shapes.moves(index, dense) if index in members(used) else None
+            reads.append(Read(self.positions[leaf.array], moves))
+        return Inferred(self, shapes.broadcast(used), reads)
+
     def gradients(self, results: tuple[int, ...], arrays: frozenset[int]) -> Gradients:
-        """Those for ``arrays``, given a dy for each of ``results``, after the call's own arrays."""
+        """The gradients for ``arrays``. Each of ``results`` gets a dy, as one more input array."""
         key, graph = (results, arrays), self.graph
         if key not in self._gradients:
             graph.limit = len(graph.nodes) + 8 * graph.limit
             with graph.recording():
+                wanted = {Input(n) for n, leaf in enumerate(graph.leaves) if leaf.array in arrays}
                 seeds = [
                     (self.results[result], graph.read(Leaf(slot, "dy")))
                     for slot, result in enumerate(results, len(graph.dtypes))
                 ]
-                found = gradients(
-                    seeds,
-                    lambda node: node.op == "input" and graph.leaves[node.attr].array in arrays,
-                )
-            return self._gradients.remember(key, Gradients(graph, {n.attr: g for n, g in found}))
+                found = gradients(seeds, lambda node: node.op in wanted)
+            by_leaf = {node.op.leaf: g for node, g in found if isinstance(node.op, Input)}
+            return self._gradients.remember(key, Gradients(graph, by_leaf))
         return self._gradients[key]
 
 
 class Gradients:
+    """The gradient for each leaf, as nodes of the forward graph."""
+
     def __init__(self, graph: Graph, by_leaf: dict[int, Value]) -> None:
         self._graph, self.by_leaf = graph, by_leaf
         self._lowered: Memo[object, Lowered] = Memo(64)

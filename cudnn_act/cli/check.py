@@ -16,7 +16,7 @@ from cudnn_act.arrays import cupy_arrays, library_of
 from cudnn_act.backends.opencl.driver import working_device
 from cudnn_act.calls import dispatch
 from cudnn_act.devices import cuda, gpu, opencl
-from cudnn_act.dtypes import DType
+from cudnn_act.support.dtypes import DType
 
 #: Takes the backend and a function that moves an array there. Gives the result and the reference.
 Case = Callable[[str, Callable[[Any], Any]], tuple[Any, Any]]

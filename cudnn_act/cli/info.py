@@ -7,10 +7,10 @@ import importlib.metadata
 import platform
 
 import cudnn_act
-from cudnn_act import cache
 from cudnn_act.calls import dispatch
 from cudnn_act.devices import cuda
 from cudnn_act.errors import BackendUnavailableError
+from cudnn_act.support import disk_cache
 
 _PACKAGES = (
     *("numpy", "ml_dtypes", "llvmlite", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings"),
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(title)
         for name, text in rows.items():
             print(f"  {name:<18} {text}")
-    print(f"Kernel cache\n  {cache.location()}")
+    print(f"Kernel cache\n  {disk_cache.location()}")
     if {"nvidia-cudnn-cu12", "nvidia-cudnn-cu13"} <= installed.keys():
         print("Warning: the two cuDNN wheels overwrite each other; remove both and install one.")
     return 0

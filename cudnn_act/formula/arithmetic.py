@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from cudnn_act.formula.graph import Real, Value, apply, current, fma, precision, real, truth
+from cudnn_act.formula.nodes import Const
 from cudnn_act.formula.primitives import Kind
 
 
@@ -50,7 +51,7 @@ def library(name: str, needed: Value | bool, otherwise: Value, *args: Value) -> 
 
 
 def integer(op: str, a: Value | int, b: Value | int) -> Value:
-    args = (current().node("const", Kind.BITS, attr=n) if isinstance(n, int) else n for n in (a, b))
+    args = (current().node(Const(n), kind=Kind.BITS) if isinstance(n, int) else n for n in (a, b))
     return apply(op, *args)
 
 

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudnn_act.formula.graph import Half, Leaf, Placement, Value, current, members, substituted
-from cudnn_act.sizes import Shape, later
+from cudnn_act.formula.primitives import Kind
+from cudnn_act.support.sizes import Shape, later
 
 
 class Walk(NamedTuple):
@@ -59,9 +60,8 @@ def _moved(value: Value, placement: Placement | Half) -> Value:
     """The same expression of leaves that read their arrays in another way."""
     graph = current()
 
-    def read(node: Value) -> Value:
-        leaf = graph.leaves[node.attr]._replace(parent=node.attr, placement=placement)
-        return graph.read(leaf, node.kind)
+    def read(leaf: int, kind: Kind) -> Value:
+        return graph.read(graph.leaves[leaf]._replace(parent=leaf, placement=placement), kind)
 
     (placed,) = substituted([value], read)
     graph.moved.append((value, placed))

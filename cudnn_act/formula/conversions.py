@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import math
 
-from cudnn_act import dtypes
-from cudnn_act.dtypes import DType
 from cudnn_act.formula.arithmetic import at_least, at_most, copy_sign, integer
 from cudnn_act.formula.gradient import NO_GRADIENT, opaque, without_derivative
 from cudnn_act.formula.graph import (
@@ -23,19 +21,22 @@ from cudnn_act.formula.graph import (
     real,
     where,
 )
+from cudnn_act.formula.nodes import Cast, Shortenable
 from cudnn_act.formula.primitives import Kind
+from cudnn_act.support import dtypes
+from cudnn_act.support.dtypes import DType
 
 
 def cast(x: Value, dtype: DType) -> Value:
     """``x`` rounded to a float type. As a result it has that dtype, and its gradient passes."""
-    if x.op == "op" and dtype.size == 2:
-        x = x.attr(*x.args[1:])  # the same op again, in its short form
-    return current().node("cast", Kind.REAL, (rounded(x, dtype), x), dtype)
+    if isinstance(x.op, Shortenable) and dtype.size == 2:
+        x = x.op.short(*x.args[1:])
+    return current().node(Cast(dtype), rounded(x, dtype), x)
 
 
 def as_result(x: Value) -> Value:
     """A formula's result has the call's dtype, unless it is a cast."""
-    return x if x.op == "cast" else cast(x, current().dtype)
+    return x if isinstance(x.op, Cast) else cast(x, current().dtype)
 
 
 def stored(result: Value) -> Value:
@@ -43,7 +44,7 @@ def stored(result: Value) -> Value:
 
     The store rounds by itself, but from float64 to 16 bits it would round twice.
     """
-    twice = precision().width == 64 and result.attr.size == 2
+    twice = precision().width == 64 and dtype_of(result).size == 2
     return result if twice else result.args[-1]
 
 
@@ -89,7 +90,7 @@ def encode(x: Value, dtype: DType) -> Value:
     else:
         clamped = where(x < least(dtype), least(dtype), at_most(x, dtype.largest))
         code = apply("to_bits", clamped + 1.5 * 2.0 ** precision().mantissa)
-    return current().node("cast", Kind.BITS, (code,), dtype)
+    return current().node(Cast(dtype), code, kind=Kind.BITS)
 
 
 def _to_float8(x: Value, dtype: DType) -> Value:

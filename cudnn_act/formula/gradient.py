@@ -19,7 +19,6 @@ from typing import Any, NamedTuple, cast
 
 from cudnn_act.formula import monomials, powers
 from cudnn_act.formula.graph import (
-    TRANSPARENT,
     Partials,
     Real,
     Stated,
@@ -35,6 +34,7 @@ from cudnn_act.formula.graph import (
     with_derivative,
 )
 from cudnn_act.formula.monomials import Factor, Monomial, power_of
+from cudnn_act.formula.nodes import Alias, Cast, Const, Derivative, Opaque, Shortenable, Transparent
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import Kind
 
@@ -101,14 +101,15 @@ def opaque(name: str, *args: object, wrt: tuple[int, ...] = ()) -> Value | None:
     graph, traced = current(), tuple(arg for arg in args if isinstance(arg, Value))
     if name not in graph.opaque or not any(arg.leaves for arg in traced):
         return None
-    constants = args[len(traced) :]
-    node = graph.node("opaque", Kind.REAL, traced, (name, constants, wrt))
-    return with_derivative(node, Closure(_next_order, (node.attr,), precision()), *traced)
+    op = Opaque(name, args[len(traced) :], wrt)
+    rule = Closure(_next_order, (op,), precision())
+    return with_derivative(graph.node(op, *traced), rule, *traced)
 
 
 def _next_order(*args: Any) -> Stated:
-    *traced, (name, constants, wrt) = args
-    return tuple(real(opaque(name, *traced, *constants, wrt=(*wrt, n))) for n in range(len(traced)))
+    *traced, op = args
+    orders = [(*op.wrt, n) for n in range(len(traced))]
+    return tuple(real(opaque(op.name, *traced, *op.constants, wrt=wrt)) for wrt in orders)
 
 
 def _refuse(value: Value, message: str) -> str:
@@ -129,8 +130,8 @@ def power(base: Value, exponent: Value) -> Value:
     """``base ** exponent`` with its derivatives. A small constant integer is multiplied out."""
     if is_constant(exponent, 1.0):
         return base
-    if exponent.op == "const" and exponent.attr.is_integer() and 0 < abs(exponent.attr) <= 64:
-        count = int(exponent.attr)
+    if isinstance(exponent.op, Const) and 0 < abs(n := exponent.op.value) <= 64 and n == int(n):
+        count = int(n)
         result = powers.multiplied(base if count > 0 else 1 / base, abs(count))
         return with_derivative(result, Closure(_power_partials, (count,), precision()), base)
     if (whole := opaque("pow", base, exponent)) is not None:
@@ -176,13 +177,14 @@ def moving(args: Sequence[object], tangents: Sequence[object]) -> tuple[list[obj
 
 def directional(result: Value, tag: int) -> Value:
     """The derivative of ``result`` as the arguments with this tag move at their tangents' rates."""
-    flows = _flows([(result, real(1.0))], lambda node: node.op == "alias" and node.attr == tag)
+    flows = _flows([(result, real(1.0))], lambda node: node.op == Alias(tag))
     terms = [
         flow._replace(value=_times(node.args[1], flow.value)).settled() for node, flow in flows
     ]
     rate = functools.reduce(operator.add, terms) if terms else real(0.0)
-    # A slope may be an op. Whether that took its short form would depend on the call around it.
-    return current().node("alias", Kind.REAL, (rate,)) if rate.op == "op" else uncast(rate)
+    # Wrap the slope, so that a later 16-bit cast cannot switch it to shorter polynomials.
+    # Otherwise fused and unfused derivatives would differ.
+    return current().node(Alias(), rate) if isinstance(rate.op, Shortenable) else uncast(rate)
 
 
 def _flows(
@@ -212,8 +214,10 @@ def _flows(
 
 def _sources(node: Value) -> tuple[Value, ...]:
     """The arguments that a gradient flows to."""
-    if node.op in TRANSPARENT:
-        return {"call": node.args[1:], "cast": node.args[-1:]}.get(node.op, node.args[:1])
+    if isinstance(node.op, Derivative):
+        return node.args[1:]
+    if isinstance(node.op, Transparent):
+        return node.args[-1:] if isinstance(node.op, Cast) else node.args[:1]
     return node.args
 
 
@@ -228,27 +232,31 @@ def _merge(flows: list[_Flow]) -> _Flow:
 
 def _pull_back(node: Value, flow: _Flow, active: set[int]) -> Iterator[tuple[Value, _Flow]]:
     args = _sources(node)
-    if node.op == "cast" and node.kind is Kind.BITS:
+    if isinstance(node.op, Cast) and node.kind is Kind.BITS:
         raise TypeError(NO_GRADIENT)
-    if node.op in TRANSPARENT and node.op != "call":
+    if isinstance(node.op, Transparent) and not isinstance(node.op, Derivative):
         yield args[0], flow
     elif node.op == "select":
         condition, a, b = args
         yield a, flow.only(condition)
         yield b, flow.only(~condition)
     else:
-        if node.op == "call":
-            stated = node.attr(*args)
+        if isinstance(node.op, Derivative):
+            stated = node.op.rule(*args)
             partials = stated if isinstance(stated, tuple) else (stated,)
-        elif node.op in _PARTIALS:
+        elif isinstance(node.op, str) and node.op in _PARTIALS:
             partials = _PARTIALS[node.op](node, *args)
         else:
             partials = ()
         for arg, partial in itertools.zip_longest(args, partials):
             if arg.index not in active:
                 continue
-            if partial is None:  # a parameter's own rule says which one it is
-                partial = arg.attr(arg) if arg.op == "call" else f"{node.op} has no derivative"  # noqa: PLW2901
+            if partial is None:  # the rule of a parameter gives a message that names it
+                raise TypeError(
+                    arg.op.rule(arg)
+                    if isinstance(arg.op, Derivative)
+                    else f"{node.op} has no derivative"
+                )
             if isinstance(partial, str):
                 raise TypeError(partial)
             if isinstance(partial, Monomial):

@@ -10,31 +10,40 @@ import contextlib
 import numbers
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
-from cudnn_act.dtypes import DType, refusal
 from cudnn_act.errors import TooLargeError
+from cudnn_act.formula.nodes import (
+    Alias,
+    Cast,
+    Const,
+    Derivative,
+    Input,
+    NodeOp,
+    Number,
+    Transparent,
+)
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import RESULT_KIND, Kind, meaning
-
-if TYPE_CHECKING:
-    from cudnn_act.formula.monomials import Monomial
+from cudnn_act.support.dtypes import DType, refusal
 
 #: A fused GELU takes about 40 nodes. Compile time grows faster than linearly past this size.
 MAX_NODES = 20_000
 
-#: Nodes whose value is their first argument. The others only matter to derivatives and shapes.
-#: A "call" has a rule for its derivative, and an "op" a short form for results of 16 bits.
-TRANSPARENT = ("call", "alias", "op", "cast")
-
 Real: TypeAlias = "Value | float"
 Partials: TypeAlias = "Real | tuple[Real, ...]"
 #: What a rule gives: partial derivatives, or in place of one the reason why there is none.
-Stated: TypeAlias = "Real | Monomial | str | tuple[Real | Monomial | str, ...]"
+Stated: TypeAlias = "Real | Product | str | tuple[Real | Product | str, ...]"
 
 _active: ContextVar[Graph | None] = ContextVar("graph", default=None)
+
+
+class Product(Protocol):
+    """A partial derivative that multiplies a gradient in its own way; see ``monomials.py``."""
+
+    def times(self, value: Value) -> Value: ...
 
 
 class Placement(NamedTuple):
@@ -81,6 +90,9 @@ class NeedsConstant(Exception):  # noqa: N818  # a signal to the tracer, never s
 class Graph:
     """The nodes of one trace. ``dtype`` is that of the call's first float array."""
 
+    #: What ``**`` records. The tracer sets it, because that formula is itself written with values.
+    power: Callable[[Value, Value], Value]
+
     def __init__(self, precision: Precision, dtype: DType | None = None) -> None:
         self.precision = precision
         self.dtype = dtype or DType(precision.name)
@@ -115,24 +127,23 @@ class Graph:
         finally:
             self.precision = before
 
-    def node(self, op: str, kind: Kind, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
-        # A float is keyed by its encoding, because -0.0 == 0.0 and NaN != NaN.
-        identity = self.precision.to_bits(attr) if isinstance(attr, float) else attr
-        key = (op, kind, identity, *(arg.index for arg in args))
+    def node(self, op: NodeOp, *args: Value, kind: Kind = Kind.REAL) -> Value:
+        # A constant is keyed by its text, because -0.0 == 0.0 and NaN != NaN.
+        key = (repr(op.value) if isinstance(op, Const) else op, kind, *(arg.index for arg in args))
         if key not in self._shared:
             if len(self.nodes) >= self.limit:
                 raise TooLargeError(
                     f"the expression has more than {self.limit} primitive operations; "
                     "split it into several fused functions"
                 )
-            self._shared[key] = Value(self, op, kind, args, attr)
+            self._shared[key] = Value(self, op, kind, args)
             self.nodes.append(self._shared[key])
         return self._shared[key]
 
     def read(self, leaf: Leaf, kind: Kind = Kind.REAL) -> Value:
         if leaf not in self.leaves:
             self.leaves.append(leaf)
-        return self.node("input", kind, attr=self.leaves.index(leaf))
+        return self.node(Input(self.leaves.index(leaf)), kind=kind)
 
 
 def current() -> Graph:
@@ -157,20 +168,17 @@ def _binary(op: str, *, swapped: bool = False) -> Callable[[Value, Real], Value]
 class Value:
     """One element of an array, or one number, while a formula is traced."""
 
-    __slots__ = ("args", "attr", "graph", "index", "kind", "leaves", "op")
+    __slots__ = ("args", "graph", "index", "kind", "leaves", "op")
     __array_ufunc__ = None  # makes `ndarray * value` come to us, where it gets a clear error
 
-    def __init__(
-        self, graph: Graph, op: str, kind: Kind, args: tuple[Value, ...], attr: Any
-    ) -> None:
+    def __init__(self, graph: Graph, op: NodeOp, kind: Kind, args: tuple[Value, ...]) -> None:
         self.graph = graph
         self.index = len(graph.nodes)
         self.op = op
         self.kind = kind
         self.args = args
-        self.attr = attr
         #: The leaves it depends on, as a bit mask. Zero means one number for the whole call.
-        self.leaves: int = 1 << attr if op == "input" else 0
+        self.leaves: int = 1 << op.leaf if isinstance(op, Input) else 0
         for arg in args:
             self.leaves |= arg.leaves
 
@@ -214,17 +222,15 @@ class Value:
         return real(base) ** self
 
     def __pow__(self, exponent: Real) -> Value:
-        from cudnn_act.formula import gradient  # which is itself written with values
-
-        return gradient.power(real(self), real(exponent))
+        return current().power(real(self), real(exponent))
 
     def __index__(self) -> int:
         if self.leaves:
             raise TypeError("an axis or a count must be an integer, but this is an array")
         self._ask_for_constants()
-        if self.op != "const":
+        if not isinstance(self.op, Const):
             raise TypeError("an axis or a count has no derivative, and cannot be an op's result")
-        return int(self.attr)
+        return int(self.op.value)
 
     def __hash__(self) -> int:
         self._ask_for_constants()
@@ -244,7 +250,7 @@ class Value:
         """If it is made of the call's numbers alone, trace again with their values."""
         if self.leaves:
             return
-        if slots := {node.attr for node in ancestry([self]) if node.op == "number"}:
+        if slots := {node.op.slot for node in ancestry([self]) if isinstance(node.op, Number)}:
             raise NeedsConstant(slots)
 
     def __bool__(self) -> NoReturn:
@@ -279,15 +285,14 @@ class Value:
 def dtype_of(value: Value) -> DType:
     """The dtype of an array or a cast. Any other value counts as having the call's."""
     graph = value.graph
-    if value.op == "input":
-        return graph.dtypes.get(graph.leaves[value.attr].array, graph.dtype)
-    dtype: DType = value.attr if value.op == "cast" else graph.dtype
-    return dtype
+    if isinstance(value.op, Input):
+        return graph.dtypes.get(graph.leaves[value.op.leaf].array, graph.dtype)
+    return value.op.dtype if isinstance(value.op, Cast) else graph.dtype
 
 
 def _name_of(value: Value) -> str:
     """That of the parameter, if the value is an array as it was passed."""
-    return value.graph.leaves[value.attr].name if value.op == "input" else "x"
+    return value.graph.leaves[value.op.leaf].name if isinstance(value.op, Input) else "x"
 
 
 def _own(value: Value) -> Value:
@@ -302,12 +307,12 @@ def real(value: object) -> Value:
     if isinstance(value, Value):
         if _own(value).kind is Kind.REAL:
             return value
-        if value.kind is Kind.BITS and value.op == "cast":
+        if value.kind is Kind.BITS and isinstance(value.op, Cast):
             raise TypeError("what quantize gives can only be a result, or be passed to dequantize")
         if value.kind is Kind.BITS:
             remedy = f"write ca.dequantize({_name_of(value)}, 1.0) for its values as floats"
             raise refusal(dtype_of(value), remedy)
-        if value.op == "input":
+        if isinstance(value.op, Input):
             name = _name_of(value)
             raise TypeError(
                 f"{name} is a bool array, which can only be a condition; "
@@ -315,7 +320,7 @@ def real(value: object) -> Value:
             )
         return where(value, 1.0, 0.0)
     if isinstance(value, numbers.Real | np.bool_) or is_numpy_float(value):
-        return graph.node("const", Kind.REAL, attr=graph.precision.round(float(value)))  # type: ignore[arg-type]
+        return graph.node(Const(graph.precision.round(float(value))))  # type: ignore[arg-type]
     if hasattr(value, "shape") or isinstance(value, list | tuple):
         raise TypeError(
             f"a fused function captured an array ({type(value).__name__}); "
@@ -332,18 +337,18 @@ def is_numpy_float(value: object) -> bool:
 def truth(value: object) -> Value:
     """``value`` as a traced condition."""
     if isinstance(value, bool | np.bool_):
-        return current().node("const", Kind.TRUTH, attr=bool(value))
+        return current().node(Const(bool(value)), kind=Kind.TRUTH)
     if isinstance(value, Value) and value.kind is Kind.TRUTH:
         return _own(value)
     if (
         isinstance(value, Value)
-        and value.op == "input"
+        and isinstance(value.op, Input)
         and current().int8_conditions
         and dtype_of(value) is DType.INT8
     ):
         one = apply("to_bits", real(1.0))
         return apply("from_bits", apply("ior", _own(value), one)) != 1
-    if isinstance(value, Value) and value.kind is Kind.BITS and value.op == "input":
+    if isinstance(value, Value) and value.kind is Kind.BITS and isinstance(value.op, Input):
         name = _name_of(_own(value))
         raise TypeError(
             f"{name} has dtype {dtype_of(value)}, but a condition must be a comparison or a bool "
@@ -356,22 +361,22 @@ def truth(value: object) -> Value:
 def apply(primitive: str, *args: Value) -> Value:
     """Record a primitive, or fold it if its arguments are constants."""
     graph, kind = current(), RESULT_KIND[primitive]
-    if all(arg.op == "const" for arg in args):
-        folded = meaning(primitive, graph.precision)(*(arg.attr for arg in args))
-        return graph.node("const", kind, attr=folded)
-    if primitive == "select" and args[0].op == "const":
-        chosen, other = args[1:] if args[0].attr else args[:0:-1]
+    constants = [arg.op.value for arg in args if isinstance(arg.op, Const)]
+    if len(constants) == len(args):
+        return graph.node(Const(meaning(primitive, graph.precision)(*constants)), kind=kind)
+    if primitive == "select" and isinstance(args[0].op, Const):
+        chosen, other = args[1:] if constants[0] else args[:0:-1]
         if not other.leaves & ~chosen.leaves:  # the branch not taken still shapes the result
             return uncast(chosen)
     if primitive == "mul":
         for factor, other in (args, args[::-1]):
             if is_constant(factor, 1.0):
                 return uncast(other)
-    return graph.node(primitive, kind, args)
+    return graph.node(primitive, *args, kind=kind)
 
 
 def is_constant(value: Value, number: float) -> bool:
-    return value.op == "const" and value.attr == number
+    return isinstance(value.op, Const) and value.op.value == number
 
 
 def where(condition: Value | bool, a: Real, b: Real) -> Value:
@@ -388,21 +393,21 @@ def with_derivative(result: Value, rule: Callable[..., Stated], *args: Value) ->
     The rule returns the partial derivative for the first argument, or a tuple for the first few.
     Calls with equal rules and arguments share a node, which keeps higher derivatives small.
     """
-    if result.op == "const":
+    if isinstance(result.op, Const):
         return result
-    return current().node("call", Kind.REAL, (result, *args), rule)
+    return current().node(Derivative(rule), result, *args)
 
 
 def alias(value: Value, *beside: Value, tag: int | None = None) -> Value:
     """``value`` as a node of its own, which has the shape that it and ``beside`` broadcast to."""
     if tag is None and not any(other.leaves & ~value.leaves for other in beside):
         return value
-    return current().node("alias", Kind.REAL, (value, *beside), tag)
+    return current().node(Alias(tag), value, *beside)
 
 
 def uncast(value: Value) -> Value:
     """The same value, which as a result would have the call's dtype."""
-    return current().node("alias", Kind.REAL, (value,)) if value.op == "cast" else value
+    return current().node(Alias(), value) if isinstance(value.op, Cast) else value
 
 
 def ancestry(roots: Iterable[Value], *, lowered: bool = False) -> list[Value]:
@@ -413,19 +418,22 @@ def ancestry(roots: Iterable[Value], *, lowered: bool = False) -> list[Value]:
         node = pending.pop()
         if node.index not in found:
             found[node.index] = node
-            pending.extend(node.args[:1] if lowered and node.op in TRANSPARENT else node.args)
+            pending.extend(
+                node.args[:1] if lowered and isinstance(node.op, Transparent) else node.args
+            )
     return [found[index] for index in sorted(found)]
 
 
-def substituted(roots: Sequence[Value], inputs: Callable[[Value], Value]) -> list[Value]:
-    """The same expressions, with ``inputs(node)`` in place of each input."""
+def substituted(roots: Sequence[Value], inputs: Callable[[int, Kind], Value]) -> list[Value]:
+    """The same expressions, with ``inputs(leaf, kind)`` in place of each input."""
     graph, new = current(), dict[int, Value]()
     for node in ancestry(roots):
-        args = tuple(new[arg.index] for arg in node.args)
-        is_input = node.op == "input"
-        new[node.index] = (
-            inputs(node) if is_input else graph.node(node.op, node.kind, args, node.attr)
-        )
+        if isinstance(node.op, Input):
+            new[node.index] = inputs(node.op.leaf, node.kind)
+        else:
+            new[node.index] = graph.node(
+                node.op, *(new[a.index] for a in node.args), kind=node.kind
+            )
     return [new[root.index] for root in roots]
 
 

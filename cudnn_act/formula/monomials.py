@@ -27,6 +27,7 @@ from cudnn_act.formula.graph import (
     where,
     with_derivative,
 )
+from cudnn_act.formula.nodes import Derivative
 
 #: The product of significands may stray this many binades from 1 in float32, and stay normal.
 _ROOM = 96
@@ -53,9 +54,9 @@ class Monomial:
     @classmethod
     def of(cls, value: Value) -> Monomial | None:
         """The monomial that was recorded as ``value``, unless that is just one ordinary product."""
-        if value.op != "call" or not isinstance(value.attr, _Rule):
+        if not isinstance(value.op, Derivative) or not isinstance(value.op.rule, _MonomialRule):
             return None
-        found = value.attr.monomial(*value.args[1:])
+        found = value.op.rule.monomial(*value.args[1:])
         return None if len(found.factors) == 2 and found.is_one_step() else found
 
     def times(self, value: Value) -> Value:
@@ -76,7 +77,7 @@ class Monomial:
             graph.limit += len(graph.nodes) - before  # the caller's formula has not grown by these
         fixed = tuple(None if isinstance(p, Value) else p for _, p in self.factors)
         args = [part for factor in self.factors for part in factor if isinstance(part, Value)]
-        return with_derivative(uncast(result), _Rule(self.coefficient, fixed), *args)
+        return with_derivative(uncast(result), _MonomialRule(self.coefficient, fixed), *args)
 
     def is_one_step(self) -> bool:
         """Whether only one operation of ``_directly`` can leave the range, so that it will do."""
@@ -142,7 +143,7 @@ def _quotient(terms: list[tuple[Value, int]]) -> Value:
 
 
 @dataclass(frozen=True)
-class _Rule:
+class _MonomialRule:
     """The derivative rule of a recorded monomial.
 
     Its arguments are the bases. Where ``powers`` has None, the traced power follows its base.

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cudnn_act.formula.graph import TRANSPARENT, Graph, Value, ancestry
+from cudnn_act.formula.graph import Graph, Leaf, Value, ancestry, real
+from cudnn_act.formula.nodes import Const, Input, Number, Transparent
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import Kind, meaning
 
@@ -68,19 +69,18 @@ class Scalars:
     def __init__(self, graph: Graph, wanted: Sequence[Value]) -> None:
         self._precision = precision = graph.precision
         nodes = ancestry([*wanted, *(check.value for check in graph.checks)], lowered=True)
-        constants = [node for node in nodes if node.op == "const"]
-        numbers = [node for node in nodes if node.op == "number"]
+        constants = {node.index: node.op.value for node in nodes if isinstance(node.op, Const)}
+        numbers = {node.index: node.op.slot for node in nodes if isinstance(node.op, Number)}
         # The values are kept in one list: constants, numbers, and then the result of each step.
-        place = {node.index: n for n, node in enumerate(constants + numbers)}
-        self._constants = [node.attr for node in constants]
-        self._numbers = [node.attr for node in numbers]
+        place = {index: n for n, index in enumerate(constants | numbers)}
+        self._constants, self._numbers = list(constants.values()), list(numbers.values())
         self._steps: list[
             tuple[Callable[..., float], Callable[[list[float]], Iterable[float]]]
         ] = []
         for node in nodes:
-            if node.op in TRANSPARENT:
+            if isinstance(node.op, Transparent):
                 place[node.index] = place[node.args[0].index]
-            elif node.args:
+            elif isinstance(node.op, str):
                 place[node.index] = len(constants) + len(numbers) + len(self._steps)
                 first, *rest = (place[arg.index] for arg in node.args)
                 pick = operator.itemgetter(first if rest else slice(first, first + 1), *rest)
@@ -97,11 +97,13 @@ class Scalars:
             known.append(function(*pick(known)))
         for place, (value, accepts, complaint) in self._checks:
             if not accepts(rounded := known[place]):
-                given = numbers[value.attr] if value.op == "number" else rounded
+                given = numbers[value.op.slot] if isinstance(value.op, Number) else rounded
                 note = f", which is {rounded} in {precision.name}" * (abs(given - rounded) > 0)
                 raise ValueError(f"{complaint}, got {given}{note}")
         encode = precision.to_bits
-        return self._pack(*[encode(known[n]) if real else known[n] for n, real in self._wanted])
+        return self._pack(
+            *[encode(known[n]) if is_real else known[n] for n, is_real in self._wanted]
+        )
 
 
 class Lowered(NamedTuple):
@@ -124,25 +126,35 @@ def lower(graph: Graph, results: Sequence[Value]) -> Lowered:
         position[node.index] = instructions.setdefault(instruction, len(instructions))
 
     def use(node: Value) -> int:
-        while node.op in TRANSPARENT:
+        while isinstance(node.op, Transparent):
             node = node.args[0]
         if node.index not in position:
-            if node.op == "const":
-                emit(node, "const", attr=_encode(node.kind, node.attr, graph.precision))
+            if isinstance(node.op, Const):
+                emit(node, "const", attr=_encode(node.kind, node.op.value, graph.precision))
             else:
                 emit(node, "uniform", attr=len(uniforms))
                 uniforms.append(node)
         return position[node.index]
 
     for node in ancestry(results, lowered=True):
-        if node.op == "input":
+        if isinstance(node.op, Input):
             emit(node, "input", attr=len(leaves))
-            leaves.append(node.attr)
-        elif node.leaves and node.op not in TRANSPARENT:
-            emit(node, node.op, tuple(map(use, node.args)))
+            leaves.append(node.op.leaf)
+        elif node.leaves and not isinstance(node.op, Transparent):
+            emit(node, str(node.op), tuple(map(use, node.args)))  # no backend gets an `Opaque`
     outputs = tuple(map(use, results))
     program = Program(graph.precision, tuple(instructions), outputs, len(leaves), len(uniforms))
     return Lowered(program, tuple(leaves), Scalars(graph, uniforms))
+
+
+@functools.lru_cache(maxsize=64)
+def adding(precision: Precision, terms: int, outputs: int = 1, kind: Kind = Kind.REAL) -> Lowered:
+    """Each output is the sum of ``terms`` inputs of its own. With one term, this is a copy."""
+    graph = Graph(precision)
+    with graph.recording():
+        inputs = [graph.read(Leaf(n, ""), kind) for n in range(terms * outputs)]
+        groups = (inputs[n * terms : (n + 1) * terms] or [real(0)] for n in range(outputs))
+        return lower(graph, [sum(rest, first) for first, *rest in groups])
 
 
 @functools.lru_cache(maxsize=256)

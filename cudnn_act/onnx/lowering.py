@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 import cudnn_act as ca
 from cudnn_act.onnx import operators, protos
 from cudnn_act.onnx.operators import FORMULAS, PREDICATES, VARIADIC, Formula
-from cudnn_act.onnx.steps import BOOL, DOUBLE, SINGLE, Kernel, Operation, Step, Tensor
+from cudnn_act.onnx.steps import BOOL, DOUBLE, SINGLE, BoundFormula, FusedRegion, Step, Tensor
 
 _FIRST_OPSET = 6
 _TYPES = ("FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "BOOL")
@@ -66,7 +66,7 @@ class Lowering:
             output = result
             if not result.computed or result in self.outputs:  # the caller may write to it
                 output = Tensor(result.dtype, computed=True)
-                self.steps.append(Step(Operation(ca.identity), (result,), output, value.name))
+                self.steps.append(Step(BoundFormula(ca.identity), (result,), output, value.name))
             self.outputs.append(output)
         self.stored.update(self.outputs)
         light = protos.without_weights(model)
@@ -156,13 +156,13 @@ class Lowering:
     ) -> Tensor:
         for tensor in inputs:
             _check_dtype(tensor.dtype, "an input")
-        operation = Operation(formula, tuple(sorted(attributes.items())))
+        operation = BoundFormula(formula, tuple(sorted(attributes.items())))
         step = Step(operation, inputs, Tensor(dtype, computed=True), self._origin)
         step.flops()  # refuses invalid attributes now, and not at the first run
         if any(tensor.data is None for tensor in inputs):
             self.steps.append(step)
             return step.output
-        kernel = Kernel([step])
+        kernel = FusedRegion([step])
         result = kernel(np.empty((), kernel.dtype), [tensor.data for tensor in kernel.inputs])
         return _constant(result.astype(dtype, copy=False))
 

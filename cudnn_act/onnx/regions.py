@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Sequence
 
-from cudnn_act.onnx.steps import Kernel, Step, Tensor
+from cudnn_act.onnx.steps import FusedRegion, Step, Tensor
 
 #: Compile time grows faster than a kernel's length, and one this long no longer waits for memory.
 _MAX_FLOPS = 600
@@ -50,7 +50,7 @@ def is_number(tensor: Tensor) -> bool:
 
 def kernels(
     steps: Sequence[Step], outputs: Collection[Tensor], stored: Collection[Tensor]
-) -> list[Kernel]:
+) -> list[FusedRegion]:
     """The kernels for ``outputs``, in order. A step joins a region that has all its readers."""
     regions = []
     readers: dict[Tensor, set[_Region]] = collections.defaultdict(set)
@@ -65,4 +65,4 @@ def kernels(
             regions.append(region := _Region(step))
         for tensor in step.inputs:
             readers[tensor].add(region)
-    return [Kernel(region.steps[::-1]) for region in reversed(regions)]
+    return [FusedRegion(region.steps[::-1]) for region in reversed(regions)]

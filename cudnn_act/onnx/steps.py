@@ -26,7 +26,7 @@ class Tensor:
     computed: bool = False
 
 
-class Operation(NamedTuple):
+class BoundFormula(NamedTuple):
     """A formula with its attributes."""
 
     formula: Formula
@@ -39,7 +39,7 @@ class Operation(NamedTuple):
 class Step(NamedTuple):
     """``origin`` names the node, for errors."""
 
-    operation: Operation
+    operation: BoundFormula
     inputs: tuple[Tensor, ...]
     output: Tensor
     origin: str
@@ -60,10 +60,10 @@ class _Structure(NamedTuple):
     #: Per argument its dtype's kind, and whether a kernel wrote it.
     arguments: tuple[tuple[str, bool], ...]
     #: Per step its operation, its operands, and whether it gives a bool.
-    steps: tuple[tuple[Operation, tuple[int, ...], bool], ...]
+    steps: tuple[tuple[BoundFormula, tuple[int, ...], bool], ...]
 
 
-class Kernel:
+class FusedRegion:
     """Computes the output of the last of ``steps``. A bool is stored as a float, 0 or 1."""
 
     def __init__(self, steps: Sequence[Step]) -> None:

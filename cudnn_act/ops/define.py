@@ -21,7 +21,7 @@ CATALOGUE: dict[str, Op] = {}
 #: The one-input activations among them, which are also the modes of a descriptor.
 ACTIVATIONS: dict[str, Op] = {}
 #: Per activation whose result determines its slope, an op of that result with this slope.
-_FROM_RESULT: dict[str, Operation] = {}
+FROM_RESULT: dict[str, Operation] = {}
 
 
 def _register(definition: BuiltIn, *catalogues: dict[str, Op]) -> Op:
@@ -86,20 +86,20 @@ def from_result(op: Op, *, cudnn: bool = True) -> Callable[[Formula], None]:
         native = own.native._replace(from_result=True) if own.native and cudnn else None
         definition = BuiltIn(formula, native=native)
         definition.body.rule = rule
-        _FROM_RESULT[own.name] = Operation(definition, (of_result, (own.name,)))
+        FROM_RESULT[own.name] = Operation(definition, (of_result, (own.name,)))
 
     return attach
 
 
 def of_result(mode: str) -> Operation:
     """An op of an activation's result, whose gradient is the activation's."""
-    if mode not in _FROM_RESULT:
+    if mode not in FROM_RESULT:
         raise ValueError(
             f"the result of {mode} is not enough for its gradient, so backward needs the original "
             "x: do not overwrite it. The result is enough for "
-            f"{', '.join(sorted(_FROM_RESULT.keys() & ACTIVATIONS))}"
+            f"{', '.join(sorted(FROM_RESULT.keys() & ACTIVATIONS))}"
         )
-    return _FROM_RESULT[mode]
+    return FROM_RESULT[mode]
 
 
 def nan_or(x: Value, slope: Real) -> Value:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from cudnn_act.dtypes import DType
 from cudnn_act.formula import conversions
 from cudnn_act.formula.channels import along
 from cudnn_act.formula.graph import Check, Value, apply, current, dtype_of, where
 from cudnn_act.formula.parameters import Codes, DTypeLike
 from cudnn_act.formula.primitives import Kind
 from cudnn_act.ops.define import builtin
+from cudnn_act.support.dtypes import DType
 
 
 @builtin

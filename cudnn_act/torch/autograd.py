@@ -1,119 +1,110 @@
-"""The one rule by which every op joins torch's autograd, to any order and in both modes.
+"""How every op joins torch's autograd, to any order and in both modes.
 
-There are two kinds of node, an op's and its gradient's. Each one's derivatives are again such
-nodes, of the op itself or of an op that is derived from it.
+There are two kinds of node: ``Forward`` for an op, and ``Backward`` for its gradient. The
+derivatives of each are again such nodes, of the op itself or of an op that is derived from it.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cudnn_act.arrays import torch_internals
-from cudnn_act.calls.derived import Pairing, has_users_rule
+from cudnn_act.arrays import torch_internals, torch_tensors
+from cudnn_act.calls.derived import DyDotTangent, Tangent, has_users_rule
 from cudnn_act.calls.operation import Operation, Options, Values, Wrt
 from cudnn_act.errors import TooLargeError
+from cudnn_act.frameworks.template import CallTemplate, Hole
 from cudnn_act.torch import exporting
-from cudnn_act.torch.tensors import TENSORS, as_tensor
-
-_USUAL = Options()
+from cudnn_act.torch.tensors import TENSORS, as_tensor, backend_for
 
 
-class Kernels:
-    """How a node runs an op and its gradient on tensors that autograd has unwrapped."""
+class Setup(NamedTuple):
+    """What ``Forward`` runs, and what it saves. By default that is the op's inputs."""
 
-    def __init__(self, operation: Operation, options: Options = _USUAL) -> None:
-        self.operation = operation
-        self._options = options
-
-    def forward(self, values: Values) -> Tensor | tuple[Tensor, ...]:
-        result: Tensor | tuple[Tensor, ...] = self.operation.forward(values, *self._options)
-        return result
-
-    def backward(self, dy: object, values: Values, wrt: tuple[str, ...]) -> tuple[Tensor, ...]:
-        gradients: tuple[Tensor, ...] = self.operation.backward(dy, values, wrt, *self._options)
-        return gradients
-
-    def differentiate(self, dy: object, values: Values, wrt: tuple[str, ...]) -> tuple[Tensor, ...]:
-        """``backward``, as part of whatever graph autograd is building now."""
-        # cuDNN's gradient needs the result too, which is not saved.
-        backend = None if self._options.backend == "cudnn" else self._options.backend
-        found: tuple[Tensor, ...] = self.operation.backward(dy, values, wrt, None, None, backend)
-        return found
+    operation: Operation
+    #: An ``out`` is the first input, which is then overwritten.
+    options: Options
+    #: Save the result in place of the first input, and take the gradient from this op of it.
+    from_result: Operation | None = None
+    #: Save this copy in place of the first input.
+    copy: Tensor | None = None
 
 
 class Forward(torch.autograd.Function):
-    """An op's node. It saves the inputs and nothing else: the gradient's kernel recomputes."""
+    """An op's node. It saves no intermediate value, because the gradient's kernel recomputes."""
 
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, *values: object) -> object:
-        result = kernels.forward(values)
-        save(ctx, kernels, values, result, torch_internals.is_dual())
+    def forward(ctx: Any, setup: Setup, *values: object) -> object:
+        operation, options, from_result, copy = setup
+        result = operation.forward(values, *options)
+        if options.out is not None:
+            ctx.mark_dirty(result)
+        if from_result or copy is not None:
+            values = (result if from_result else copy, *values[1:])
+        save(ctx, from_result or operation, options, values, result, torch_internals.is_dual())
         return result
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        kernels, needed = ctx.kernels, ctx.needs_input_grad[1:]
+        call, needed = ctx.call, ctx.needs_input_grad[1:]
         if not ctx.floats and dys[0] is None:
             return (None,) * len(ctx.needs_input_grad)
-        wrt = tuple(itertools.compress(kernels.operation.names, needed))
-        found = kernels.differentiate(dys if ctx.floats else dys[0], _saved(ctx), wrt)
+        wrt = tuple(itertools.compress(call.operation.names, needed))
+        dy, values = dys if ctx.floats else dys[0], _saved(ctx)
+        found = call.operation.backward(dy, values, wrt, None, None, call.backend)
         return None, *_spread(found, needed)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *rates: Tensor | None) -> object:
-        operation, values, floats = ctx.kernels.operation, _saved(ctx) + rates, ctx.floats
-        if not floats:
-            return operation.tangent().forward(values)
-        return tuple(_spread(operation.tangent(_places(floats)).forward(values), floats))
+        operation, values, floats = ctx.call.operation, _saved(ctx) + rates, ctx.floats
+        found = operation.derived(Tangent, floats and _places(floats)).forward(values)
+        return tuple(_spread(found, floats)) if floats else found
 
 
 class Backward(torch.autograd.Function):
-    """A gradient's node. Its arguments are each dy, and then the op's own."""
+    """A gradient's node. Its tensors are each dy, and then the op's own arguments."""
 
     @staticmethod
-    def forward(
-        ctx: Any, kernels: Kernels, wrt: tuple[str, ...], is_tuple: bool, *arguments: object
-    ) -> tuple[Tensor, ...]:
-        count = len(arguments) - len(kernels.operation.names)
-        dy = arguments[:count] if is_tuple else arguments[0]
-        gradients = kernels.backward(dy, arguments[count:], wrt)
-        save(ctx, kernels, arguments, gradients, torch_internals.is_dual())
-        ctx.wrt, ctx.count, ctx.is_tuple = wrt, count, is_tuple
+    def forward(ctx: Any, call: CallTemplate, stream: Any, *arguments: object) -> object:
+        gradients, options = call.run(arguments, None, stream), Options(backend=call.backend)
+        save(ctx, call.operation, options, arguments, gradients, torch_internals.is_dual())
+        ctx.wrt, ctx.is_tuple = call.wrt, call.is_tuple
         return gradients
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         by_name = dict(zip(ctx.wrt, given, strict=True))
-        rates = tuple(map(by_name.get, ctx.kernels.operation.names))
-        needed = ctx.needs_input_grad[3:]
-        return None, None, None, *_spread(_second_order(ctx, rates, needed), needed)
+        rates = tuple(map(by_name.get, ctx.call.operation.names))
+        needed = ctx.needs_input_grad[2:]
+        return None, None, *_spread(_second_order(ctx, rates, needed), needed)
 
     @staticmethod
     def jvp(ctx: Any, *rates: Tensor | None) -> object:
-        names, count = ctx.kernels.operation.names, ctx.count
-        of_dys, of_values = rates[3 : 3 + count], rates[3 + count :]
-        found = _second_order(ctx, of_values, [False] * count + [n in ctx.wrt for n in names])
+        """The gradient is linear in dy. So its tangent is the gradient for dy's tangent, plus the
+        second derivative along the arguments' tangents.
+        """
+        call, names = ctx.call, ctx.call.operation.names
+        of_dys, of_values = call.split(rates[2:])
+        found = _second_order(ctx, of_values, [False] * len(of_dys) + [n in ctx.wrt for n in names])
         by_name = dict(zip((name for name in names if name in ctx.wrt), found, strict=True))
         moved = tuple(by_name[name] for name in ctx.wrt)
         if all(rate is None for rate in of_dys):
             return moved
-        rate = of_dys if ctx.is_tuple else of_dys[0]
-        linear = ctx.kernels.differentiate(rate, _saved(ctx)[count:], ctx.wrt)
+        rate, values = of_dys if ctx.is_tuple else of_dys[0], call.split(_saved(ctx))[1]
+        linear = call.operation.backward(rate, values, ctx.wrt, None, None, call.backend)
         return tuple(map(torch.add, moved, linear))
 
 
 def _second_order(ctx: Any, rates: Values, needed: Sequence[bool]) -> Sequence[Any]:
-    """For a gradient's ``needed`` arguments, the gradient of its results times the rates."""
-    saved: Any = _saved(ctx)
-    dys, values, operation = saved[: ctx.count], saved[ctx.count :], ctx.kernels.operation
+    """Differentiate ``sum(gradients * rates)`` for the ``needed`` arguments of a ``Backward``."""
+    (dys, values), operation = ctx.call.split(_saved(ctx)), ctx.call.operation
     if not (kept := _places([dy is not None for dy in dys])):
         return [None] * sum(needed)
-    pairing, given = operation.derived(Pairing, kept), [dys[n] for n in kept]
+    pairing, given = operation.derived(DyDotTangent, kept), [dys[n] for n in kept]
     of_dys = _spread(pairing.names[-len(kept) :], [dy is not None for dy in dys])
     wrt = tuple(itertools.compress((*of_dys, *operation.names), needed))
     ones = torch.ones((), device=given[0].device).expand(given[0].shape)
@@ -156,21 +147,30 @@ def _second_order_by_torch(
     return second if builds_a_graph else [each.detach() for each in second]
 
 
-def save(ctx: Any, kernels: Kernels, values: Values, result: object, for_tangents: bool) -> None:
+def save(
+    ctx: Any,
+    operation: Operation,
+    options: Options,
+    values: Values,
+    result: object,
+    for_tangents: bool,
+) -> None:
     if not isinstance(result[0] if isinstance(result, tuple) else result, Tensor):
         raise TypeError(
             "a tensor requires grad, but the first array is no tensor and so neither is the "
             "result; make it a tensor too, or pass the others as tensor.detach()"
         )
-    tensors, others = [], {}
-    for position, value in enumerate(values):
+    tensors, template = [], []
+    for value in values:
         # Autograd would not notice a later write to another library's array, so that is copied.
         kept = value if isinstance(value, Tensor) else as_tensor(value, values)
         if isinstance(kept, Tensor):
             tensors.append(kept)
-        else:
-            others[position] = kept
-    ctx.kernels, ctx.others, ctx.floats = kernels, others, None
+            kept = Hole.ARRAY
+        template.append(kept)
+    # cuDNN's gradient needs the result too, which is not saved.
+    backend = None if options.backend == "cudnn" else options.backend
+    ctx.call, ctx.floats = CallTemplate(operation, tuple(template), backend), None
     if isinstance(result, tuple):
         ctx.floats = [each.is_floating_point() for each in result]
     if for_tangents or ctx.floats:
@@ -181,10 +181,8 @@ def save(ctx: Any, kernels: Kernels, values: Values, result: object, for_tangent
 
 
 def _saved(ctx: Any) -> Values:
-    values: Values = ctx.saved_tensors
-    for position, value in ctx.others.items():
-        values = (*values[:position], value, *values[position:])
-    return values
+    tensors: Values = ctx.saved_tensors
+    return tensors if len(tensors) == len(ctx.call.arguments) else ctx.call.fill(tensors)
 
 
 def _places(flags: Sequence[bool]) -> tuple[int, ...]:
@@ -192,6 +190,7 @@ def _places(flags: Sequence[bool]) -> tuple[int, ...]:
 
 
 def _spread(found: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
+    """``found`` in the places that are ``needed``, and None in the others."""
     if len(found) == len(needed):
         return found
     remaining = iter(found)
@@ -206,7 +205,25 @@ torch_internals.never_compile(
 
 
 def forward(operation: Operation, values: Values, options: Options) -> object:
-    return _forward(Kernels(operation, options), *values)
+    return _forward(Setup(operation, options), *values)
+
+
+def activate(
+    operation: Operation, values: Values, inplace: bool, from_result: Operation | None
+) -> Any:
+    """A one-input op as a module calls it: maybe in place, and maybe saving its result."""
+    x: Any = values[0]
+    backend = backend_for(x)
+    is_simple = torch_tensors.is_real(x) and not torch_internals.is_dual()
+    is_tracked = is_simple and torch_tensors.is_tracked(x)
+    # Autograd forbids writing to a leaf. `copy_` says so before it writes, and a node only after.
+    if inplace and (not is_simple or (is_tracked and torch_internals.base_of(x).is_leaf)):
+        return x.copy_(operation.forward((x.clone(), *values[1:]), None, None, backend))
+    out = x if inplace else None
+    if not is_tracked:
+        return operation.forward(values, out, None, backend)
+    copy = x.clone() if inplace and not from_result else None
+    return _forward(Setup(operation, Options(out, None, backend), from_result, copy), *values)
 
 
 def backward(
@@ -216,5 +233,6 @@ def backward(
         floats = TENSORS.trace(operation, values).floats
         wrt = operation.names[floats[0] if floats else 0]
     names = wrt if isinstance(wrt, tuple) else (wrt,)
-    found = _backward(Kernels(operation, options), names, is_tuple, *dys, *values)
+    call = CallTemplate(operation, (), options.backend, names, is_tuple)
+    found = _backward(call, options.stream, *dys, *values)
     return found if isinstance(wrt, tuple) else found[0]

@@ -25,8 +25,6 @@ _TWINS = {
     for name, twin in vars(modules).items()
     if isinstance(twin, type) and twin.__module__ == modules.__name__ and hasattr(nn, name)
 }
-#: torch always saves the result of these.
-_SAVE_THE_RESULT = (nn.ReLU, nn.Sigmoid, nn.Tanh)
 #: The attribute of a converted module. Saved models have it, so it must keep its name.
 _MARK = "_converted_by_cudnn_act"
 
@@ -46,9 +44,7 @@ def convert(model: Model) -> Model:
         if twin := _TWINS.get(original) or _twin_for_transformers(original):
             module.__class__ = _rebased(type(module), original, twin)
             vars(module)[_MARK] = True
-            if isinstance(module, FromResult) and (
-                original in _SAVE_THE_RESULT or (module._saves_output_in_place and module.inplace)
-            ):
+            if isinstance(module, FromResult) and module._parent_saves_result():
                 module.saves = "input" if module._why_not_output() else "output"
     return model
 
@@ -175,7 +171,7 @@ def _twin_for_transformers(original: Any) -> type[nn.Module] | None:
     name = original.__name__
     if original.__module__ != _THEIR_MODULE or name not in _TRANSFORMERS:
         return None
-    usual = twin_of(original.forward)(_TRANSFORMERS[name])
+    usual = twin_of(original.forward, _TRANSFORMERS[name])
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs:

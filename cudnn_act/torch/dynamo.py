@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from cudnn_act.arrays import torch_internals, untraced
-from cudnn_act.op import BY_SERIAL, Op, operation_of, serial_of
+from cudnn_act.op import BY_SERIAL, Op, operation_of
 from cudnn_act.ops.define import of_result
-from cudnn_act.torch import activation, availability, keys
+from cudnn_act.torch import autograd, tensors
+from cudnn_act.torch.operators import from_key, key_for
 
 _PLAIN = (Tensor, int, float, str, torch.dtype, type(None))
 
 
-class Keyed:
+class TracedOp:
     """Stands in for an op while it is traced."""
 
     def __init__(self, key: str) -> None:
@@ -37,8 +38,8 @@ class Keyed:
         node = _dual_op_node if _is_dual() else op_node
         return node(self.key, *[_for_a_graph(value) for value in args], **named)
 
-    def derivative(self, wrt: str | None = None) -> Keyed:
-        return Keyed(_key_of_derivative(self.key, wrt))
+    def derivative(self, wrt: str | None = None) -> TracedOp:
+        return TracedOp(_key_of_derivative(self.key, wrt))
 
 
 def activate(op: Op, inplace: bool, mode: str | None, *values: object) -> Tensor:
@@ -49,20 +50,20 @@ def activate(op: Op, inplace: bool, mode: str | None, *values: object) -> Tensor
 
 @untraced.untraced
 def _between_graphs(key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return keys.find(key)(*args, **kwargs)
+    return from_key(key)(*args, **kwargs)
 
 
-_NAMED = (Op, Keyed, types.FunctionType, types.BuiltinFunctionType)
+_NAMED = (Op, TracedOp, types.FunctionType, types.BuiltinFunctionType)
 
 
 def _for_a_graph(value: Any) -> object:
-    if isinstance(value, (Op, Keyed)):
+    if isinstance(value, (Op, TracedOp)):
         return key_of(value) if isinstance(value, Op) else value.key
     return value if isinstance(value, _PLAIN) else _key_of_function(value)
 
 
 def key_of(op: Op) -> str:
-    key: str = _key_of_serial(serial_of(op))
+    key: str = _key_of_serial(op._serial)
     return key
 
 
@@ -77,7 +78,7 @@ def is_exporting() -> bool:
 
 @torch.compiler.assume_constant_result
 def has_kernels(device: torch.device) -> bool:
-    return availability.has_kernels(device)
+    return tensors.has_kernels(device)
 
 
 @torch.compiler.assume_constant_result
@@ -87,29 +88,29 @@ def _is_dual() -> bool:
 
 @torch.compiler.assume_constant_result
 def _key_of_serial(serial: str) -> str:
-    return keys.of(BY_SERIAL[serial])
+    return key_for(BY_SERIAL[serial])
 
 
 @torch.compiler.assume_constant_result
 def _key_of_function(function: object) -> str:
-    return keys.of(function)
+    return key_for(function)
 
 
 @torch.compiler.assume_constant_result
 def _key_of_derivative(key: str, wrt: str | None) -> str:
-    return keys.of(keys.find(key).derivative(wrt))
+    return key_for(from_key(key).derivative(wrt))
 
 
 @torch.compiler.allow_in_graph
 def op_node(key: str, /, *args: object, **kwargs: object) -> Any:
-    return keys.find(key)(*map(keys.find, args), **{k: keys.find(v) for k, v in kwargs.items()})
+    return from_key(key)(*map(from_key, args), **{k: from_key(v) for k, v in kwargs.items()})
 
 
 @torch.compiler.allow_in_graph
 def activation_node(key: str, inplace: bool, mode: str | None, *values: object) -> Any:
     """A twin's call. ``mode`` names its gradient in terms of the result, if it saves that."""
-    operation = operation_of(keys.find(key))
-    return activation.activate(operation, values, inplace, of_result(mode) if mode else None)
+    operation = operation_of(from_key(key))
+    return autograd.activate(operation, values, inplace, of_result(mode) if mode else None)
 
 
 @torch.compiler.allow_in_graph

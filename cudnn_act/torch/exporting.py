@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from cudnn_act.arrays.torch_tensors import TO_TORCH as DTYPES
-from cudnn_act.calls.derived import Outline
-from cudnn_act.calls.inference import Read
+from cudnn_act.calls.derived import Undecomposed
 from cudnn_act.calls.operation import Operation, Values
-from cudnn_act.dtypes import DType
+from cudnn_act.calls.trace import Read
 from cudnn_act.formula.conversions import least
-from cudnn_act.formula.graph import TRANSPARENT, Value
+from cudnn_act.formula.graph import Value, dtype_of
+from cudnn_act.formula.nodes import Cast, Const, Input, Number, Opaque, Transparent
 from cudnn_act.formula.primitives import Kind, meaning
+from cudnn_act.support.dtypes import DType
 from cudnn_act.torch.functions import TO_TORCH
 from cudnn_act.torch.tensors import TENSORS, concrete, is_number
 
@@ -32,7 +33,7 @@ _PRIMITIVES: dict[str, Callable[..., Tensor]] = {
 
 def forward(operation: Operation, values: Values, backend: str | None) -> object:
     values = tuple(map(concrete, values))
-    trace, _, reads = operation.derived(Outline, _OPAQUE).infer(TENSORS.abstracted(values))
+    trace, _, reads = operation.derived(Undecomposed, _OPAQUE).infer(TENSORS.abstracted(values))
     numbers = [float(value) for value in values if is_number(value)]  # type: ignore[arg-type]
     operation.check(TENSORS.abstracted(values))
     inputs = [_read(values[read.position], read) for read in reads]
@@ -65,11 +66,11 @@ class _Translation:
 
     def result(self, node: Value) -> Tensor:
         value = self._tensor(self._value(node.args[-1]))
-        # An array may shape a result without entering its value, and may also be that value.
-        entering = [each for each in _needed(node.args[-1], {}) if each.op == "input"]
+        # The result must have the shape of every input, used or not, and must not be an input.
+        entering = [each for each in _needed(node.args[-1], {}) if isinstance(each.op, Input)]
         if len(entering) < len(self._read) or any(value is tensor for tensor in self._read):
             value = torch.broadcast_tensors(value, *self._read)[0].clone()
-        return _as(value, DTYPES[node.attr])
+        return _as(value, DTYPES[dtype_of(node)])
 
     def _value(self, root: Value) -> Any:
         for node in _needed(root, self._known):
@@ -78,28 +79,28 @@ class _Translation:
 
     def _apply(self, node: Value, args: list[Any]) -> Any:
         precision = node.graph.precision
-        if node.op in ("const", "number"):
-            return node.attr if node.op == "const" else precision.round(self._numbers[node.attr])
-        if node.op == "input":
-            tensor = self._inputs[node.attr]
+        if isinstance(node.op, Const):
+            return node.op.value
+        if isinstance(node.op, Number):
+            return precision.round(self._numbers[node.op.slot])
+        if isinstance(node.op, Input):
+            tensor = self._inputs[node.op.leaf]
             assert tensor is not None
             return _as(tensor, self._dtype) if node.kind is Kind.REAL else tensor
-        if node.op == "cast" and node.kind is Kind.REAL and node.leaves:
-            return _as(_as(self._tensor(args[0]), DTYPES[node.attr]), self._dtype)
-        if node.op in TRANSPARENT:
+        if isinstance(node.op, Cast) and node.kind is Kind.REAL and node.leaves:
+            return _as(_as(self._tensor(args[0]), DTYPES[node.op.dtype]), self._dtype)
+        if isinstance(node.op, Transparent):
             return args[0]
-        if node.op == "opaque":
-            name, constants, wrt = node.attr
-            return self._opaque(name, constants, wrt, args)
+        if isinstance(node.op, Opaque):
+            return self._opaque(node.op, args)
         if node.op == "select" and not isinstance(args[0], Tensor):
             return args[1] if args[0] else args[2]
         if not any(isinstance(arg, Tensor) for arg in args):
             return meaning(node.op, precision)(*args)
         return _PRIMITIVES[node.op](*map(self._tensor, args))
 
-    def _opaque(
-        self, name: str, constants: Values, wrt: tuple[int, ...], args: list[Any]
-    ) -> Tensor:
+    def _opaque(self, op: Opaque, args: list[Any]) -> Tensor:
+        name, constants, wrt = op.name, op.constants, op.wrt
         args = [self._tensor(args[0]), *args[1:]]
         if name == "decode":
             return _as(args[0], self._dtype)
@@ -140,10 +141,10 @@ def _derivative(function: Callable[..., Tensor], position: int) -> Callable[...,
 
 
 def _args(node: Value) -> Sequence[Value]:
-    """Those that its value needs. That of a cast is rounded by torch, from the unrounded one."""
-    if node.op == "cast" and node.leaves:
+    """The arguments that its value needs. A cast needs the unrounded one, as torch rounds it."""
+    if isinstance(node.op, Cast) and node.leaves:
         return node.args[-1:]
-    return node.args[:1] if node.op in TRANSPARENT else node.args
+    return node.args[:1] if isinstance(node.op, Transparent) else node.args
 
 
 def _needed(root: Value, known: dict[int, Any]) -> list[Value]:

@@ -85,7 +85,7 @@ TO_TORCH: dict[str, Callable[..., Tensor]] = {
 
 
 class Saves(enum.Enum):
-    """What torch's own function keeps for the backward pass, at the least."""
+    """What torch's function keeps for the backward pass. Twins and regions both go by this."""
 
     NOTHING = enum.auto()
     INPUTS = enum.auto()
@@ -96,6 +96,9 @@ class Saves(enum.Enum):
     FACTORS = enum.auto()
     #: The divisor, and if that requires grad also the dividend.
     DIVISOR = enum.auto()
+
+    def is_result(self, in_place: bool) -> bool:
+        return self is Saves.RESULT or (in_place and self is Saves.RESULT_IF_IN_PLACE)
 
 
 class Row(NamedTuple):

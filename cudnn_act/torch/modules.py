@@ -15,57 +15,27 @@ from cudnn_act.formula.channels import channel_shape
 from cudnn_act.torch import functions, kinks
 from cudnn_act.torch.twins import (
     FromResult,
-    Kernel,
+    calling,
     has_kernels,
     is_dense_float,
     is_moderate,
     twin_of,
 )
 
-_celu = Kernel(ops.celu)
-_elu = Kernel(ops.elu)
-_hardshrink = Kernel(kinks.hardshrink)
-_hardsigmoid = Kernel(kinks.hardsigmoid, mode="hardsigmoid")
-_hardswish = Kernel(ops.hardswish)
-_hardtanh = Kernel(functions.clip_with_flat_ends, mode="clip")
-_leaky_relu = Kernel(ops.leaky_relu)
-_mish = Kernel(ops.mish)
-_relu = Kernel(ops.relu)
-_selu = Kernel(ops.selu)
-_sigmoid = Kernel(ops.sigmoid)
-_silu = Kernel(ops.silu)
-_softplus = Kernel(functions.softplus_with_threshold)
-_tanh = Kernel(ops.tanh)
-_thresholded_relu = Kernel(ops.thresholded_relu)
-_gelu = Kernel(ops.gelu)
-_logsigmoid = Kernel(ops.logsigmoid)
-_softshrink = Kernel(kinks.softshrink)
-_softsign = Kernel(ops.softsign)
-_tanhshrink = Kernel(ops.tanhshrink)
+_hardtanh = calling(functions.clip_with_flat_ends, "min_val", "max_val", like=ops.clip)
+_softplus = calling(functions.softplus_with_threshold, "beta", "threshold", has_inplace=False)
 
 
 class CELU(FromResult, nn.CELU):
     """``torch.nn.CELU``, computed by ``ca.celu``."""
 
-    _saves_output_in_place = True
-
-    @twin_of(nn.CELU.forward)
-    def forward(self, input: Tensor) -> Tensor | None:
-        if not is_moderate(self.alpha):
-            return None
-        return _celu(input, self.alpha, inplace=self.inplace, from_result=self._from_result())
+    forward = twin_of(nn.CELU.forward, calling(ops.celu, "alpha"))
 
 
 class ELU(FromResult, nn.ELU):
     """``torch.nn.ELU``, computed by ``ca.elu``."""
 
-    _saves_output_in_place = True
-
-    @twin_of(nn.ELU.forward)
-    def forward(self, input: Tensor) -> Tensor | None:
-        if not is_moderate(self.alpha):
-            return None
-        return _elu(input, self.alpha, inplace=self.inplace, from_result=self._from_result())
+    forward = twin_of(nn.ELU.forward, calling(ops.elu, "alpha"))
 
     def _why_not_output(self) -> str | None:
         return "an alpha of 0 or more" if self.alpha < 0 else None
@@ -74,69 +44,57 @@ class ELU(FromResult, nn.ELU):
 class GELU(nn.GELU):
     """``torch.nn.GELU``, computed by ``ca.gelu``."""
 
-    @twin_of(nn.GELU.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _gelu(input, self.approximate)
+    forward = twin_of(nn.GELU.forward, lambda self, x: ops.gelu(x, self.approximate))
 
 
 class GLU(nn.GLU):
     """``torch.nn.GLU``, computed by ``ca.glu``. The second half is the gate."""
 
-    @twin_of(nn.GLU.forward)
-    def forward(self, input: Tensor) -> Tensor:
+    def _by_kernel(self, input: Tensor) -> Tensor:
         if (size := input.size(self.dim)) % 2:
             raise ValueError(f"GLU halves dimension {self.dim}, which must be even, got {size}")
         up, gate = input.chunk(2, self.dim)
         return ops.glu(gate, up)
 
+    forward = twin_of(nn.GLU.forward, _by_kernel)
+
 
 class Hardshrink(nn.Hardshrink):
     """``torch.nn.Hardshrink``, which is ``ca.shrink`` with its bound in the input's dtype."""
 
-    @twin_of(nn.Hardshrink.forward)
-    def forward(self, input: Tensor) -> Tensor | None:
-        return _hardshrink(input, self.lambd, input.dtype) if is_moderate(self.lambd) else None
+    def _by_kernel(self, input: Tensor) -> Tensor | None:
+        return kinks.hardshrink(input, self.lambd, input.dtype) if is_moderate(self.lambd) else None
+
+    forward = twin_of(nn.Hardshrink.forward, _by_kernel)
 
 
 class Hardsigmoid(FromResult, nn.Hardsigmoid):
     """``torch.nn.Hardsigmoid``, computed by ``ca.hardsigmoid`` with a slope of 1/6."""
 
-    @twin_of(nn.Hardsigmoid.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _hardsigmoid(input, inplace=self.inplace, from_result=self._from_result())
+    forward = twin_of(nn.Hardsigmoid.forward, calling(kinks.hardsigmoid, like=ops.hardsigmoid))
 
 
 class Hardswish(nn.Hardswish):
     """``torch.nn.Hardswish``, computed by ``ca.hardswish``."""
 
-    @twin_of(nn.Hardswish.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _hardswish(input, inplace=self.inplace)
+    forward = twin_of(nn.Hardswish.forward, calling(ops.hardswish))
 
 
 class Hardtanh(FromResult, nn.Hardtanh):
     """``torch.nn.Hardtanh``, computed by ``ca.clip``."""
 
-    @twin_of(nn.Hardtanh.forward)
-    def forward(self, input: Tensor) -> Tensor | None:
+    def _by_kernel(self, input: Tensor) -> Tensor | None:
         low, high = self.min_val, self.max_val
-        if not (is_moderate(low) and is_moderate(high) and low <= high):
-            return None
-        return _hardtanh(input, low, high, inplace=self.inplace, from_result=self._from_result())
+        is_usual = is_moderate(low) and is_moderate(high) and low <= high
+        return _hardtanh(self, input) if is_usual else None
+
+    forward = twin_of(nn.Hardtanh.forward, _by_kernel)
 
 
 class LeakyReLU(FromResult, nn.LeakyReLU):
     """``torch.nn.LeakyReLU``, computed by ``ca.leaky_relu``."""
 
-    _saves_output_in_place = True
-
-    @twin_of(nn.LeakyReLU.forward)
-    def forward(self, input: Tensor) -> Tensor | None:
-        if not is_moderate(self.negative_slope):
-            return None
-        return _leaky_relu(
-            input, self.negative_slope, inplace=self.inplace, from_result=self._from_result()
-        )
+    forward = twin_of(nn.LeakyReLU.forward, calling(ops.leaky_relu, "negative_slope"))
 
     def _why_not_output(self) -> str | None:
         return "a negative_slope of 0 or more" if self.negative_slope < 0 else None
@@ -145,24 +103,19 @@ class LeakyReLU(FromResult, nn.LeakyReLU):
 class LogSigmoid(nn.LogSigmoid):
     """``torch.nn.LogSigmoid``, computed by ``ca.logsigmoid``."""
 
-    @twin_of(nn.LogSigmoid.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _logsigmoid(input)
+    forward = twin_of(nn.LogSigmoid.forward, calling(ops.logsigmoid, has_inplace=False))
 
 
 class Mish(nn.Mish):
     """``torch.nn.Mish``, computed by ``ca.mish``."""
 
-    @twin_of(nn.Mish.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _mish(input, inplace=self.inplace)
+    forward = twin_of(nn.Mish.forward, calling(ops.mish))
 
 
 class PReLU(nn.PReLU):
     """``torch.nn.PReLU``, computed by ``ca.prelu``."""
 
-    @twin_of(nn.PReLU.forward)
-    def forward(self, input: Tensor) -> Tensor | None:
+    def _by_kernel(self, input: Tensor) -> Tensor | None:
         weight = self.weight  # a parametrization computes it anew for each read
         if not is_dense_float(weight) or weight.dim() > 1:
             return None
@@ -176,13 +129,13 @@ class PReLU(nn.PReLU):
             input = input.to(torch.get_autocast_dtype(input.device.type))
         return ops.prelu(input, weight)
 
+    forward = twin_of(nn.PReLU.forward, _by_kernel)
+
 
 class ReLU(FromResult, nn.ReLU):
     """``torch.nn.ReLU``, computed by ``ca.relu``."""
 
-    @twin_of(nn.ReLU.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _relu(input, inplace=self.inplace, from_result=self._from_result())
+    forward = twin_of(nn.ReLU.forward, calling(ops.relu))
 
 
 class ReLU6(Hardtanh, nn.ReLU6):
@@ -192,39 +145,30 @@ class ReLU6(Hardtanh, nn.ReLU6):
 class SELU(FromResult, nn.SELU):
     """``torch.nn.SELU``, computed by ``ca.selu``."""
 
-    _saves_output_in_place = True
-
-    @twin_of(nn.SELU.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _selu(input, inplace=self.inplace, from_result=self._from_result())
+    forward = twin_of(nn.SELU.forward, calling(ops.selu))
 
 
 class SiLU(nn.SiLU):
     """``torch.nn.SiLU``, computed by ``ca.silu``."""
 
-    @twin_of(nn.SiLU.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _silu(input, inplace=self.inplace)
+    forward = twin_of(nn.SiLU.forward, calling(ops.silu))
 
 
 class Sigmoid(FromResult, nn.Sigmoid):
     """``torch.nn.Sigmoid``, computed by ``ca.sigmoid``."""
 
-    @twin_of(nn.Sigmoid.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _sigmoid(input, from_result=self._from_result())
+    forward = twin_of(nn.Sigmoid.forward, calling(ops.sigmoid, has_inplace=False))
 
 
 class Softplus(FromResult, nn.Softplus):
     """``torch.nn.Softplus``, computed by ``ca.softplus`` up to the threshold."""
 
-    @twin_of(nn.Softplus.forward)
-    def forward(self, input: Tensor) -> Tensor | None:
-        if not (is_moderate(self.beta) and is_moderate(self.threshold)) or self.beta == 0:
+    def _by_kernel(self, input: Tensor) -> Tensor | None:
+        if not is_moderate(self.beta) or self.beta == 0:
             return None
-        if input.is_cuda and _autocasts(input):
-            input = input.float()
-        return _softplus(input, self.beta, self.threshold, from_result=self._from_result())
+        return _softplus(self, input.float() if input.is_cuda and _autocasts(input) else input)
+
+    forward = twin_of(nn.Softplus.forward, _by_kernel)
 
     def _why_not_output(self) -> str | None:
         return "a threshold of 20 or more" if self.threshold < 20 else None
@@ -233,37 +177,32 @@ class Softplus(FromResult, nn.Softplus):
 class Softshrink(nn.Softshrink):
     """``torch.nn.Softshrink``, which is ``ca.shrink`` with its bound as the bias."""
 
-    @twin_of(nn.Softshrink.forward)
-    def forward(self, input: Tensor) -> Tensor | None:
+    def _by_kernel(self, input: Tensor) -> Tensor | None:
         if not is_moderate(self.lambd):
             return None
         if self.lambd < 0:
             raise ValueError(f"Softshrink's lambd must be 0 or more, got {self.lambd}")
-        return _softshrink(input, self.lambd, input.dtype, "cuda" if input.is_cuda else "cpu")
+        return kinks.softshrink(input, self.lambd, input.dtype, "cuda" if input.is_cuda else "cpu")
+
+    forward = twin_of(nn.Softshrink.forward, _by_kernel)
 
 
 class Softsign(nn.Softsign):
     """``torch.nn.Softsign``, computed by ``ca.softsign``."""
 
-    @twin_of(nn.Softsign.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _softsign(input)
+    forward = twin_of(nn.Softsign.forward, calling(ops.softsign, has_inplace=False))
 
 
 class Tanh(FromResult, nn.Tanh):
     """``torch.nn.Tanh``, computed by ``ca.tanh``."""
 
-    @twin_of(nn.Tanh.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _tanh(input, from_result=self._from_result())
+    forward = twin_of(nn.Tanh.forward, calling(ops.tanh, has_inplace=False))
 
 
 class Tanhshrink(nn.Tanhshrink):
     """``torch.nn.Tanhshrink``, computed by ``ca.tanhshrink``."""
 
-    @twin_of(nn.Tanhshrink.forward)
-    def forward(self, input: Tensor) -> Tensor:
-        return _tanhshrink(input)
+    forward = twin_of(nn.Tanhshrink.forward, calling(ops.tanhshrink, has_inplace=False))
 
 
 def _threshold(self: Any, input: Tensor) -> Tensor:
@@ -289,13 +228,7 @@ class ThresholdedReLU(FromResult):
         self.inplace = inplace
         self._save(saves)
 
-    @twin_of(_threshold)
-    def forward(self, input: Tensor) -> Tensor | None:
-        if not is_moderate(self.alpha):
-            return None
-        return _thresholded_relu(
-            input, self.alpha, inplace=self.inplace, from_result=self._from_result()
-        )
+    forward = twin_of(_threshold, calling(ops.thresholded_relu, "alpha"))
 
     def _why_not_output(self) -> str | None:
         return "an alpha of 0 or more" if self.alpha < 0 else None

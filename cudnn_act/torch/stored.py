@@ -13,8 +13,8 @@ from cudnn_act import ops
 from cudnn_act.arrays.untraced import untraced
 from cudnn_act.op import Op, operation_of
 from cudnn_act.torch import functions
-from cudnn_act.torch.activation import backend_for
 from cudnn_act.torch.operators import LIBRARY
+from cudnn_act.torch.tensors import backend_for
 
 _SCHEMAS: dict[Op, str] = {
     **dict.fromkeys((ops.hardswish, ops.logsigmoid, ops.mish, ops.relu, ops.sigmoid), "Tensor x"),

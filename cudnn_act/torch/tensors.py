@@ -1,8 +1,10 @@
-"""What the ways of a call have to know about tensors, which may be fake, batched or symbolic."""
+"""Questions about tensors and their devices. A tensor may be fake, batched or symbolic here."""
 
 from __future__ import annotations
 
+import functools
 import numbers
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,12 +12,14 @@ import torch
 from torch import Tensor
 
 from cudnn_act.arrays import library_of, torch_tensors
+from cudnn_act.calls import dispatch
 from cudnn_act.calls.arguments import Abstract
-from cudnn_act.calls.broadcasting import Framework
 from cudnn_act.calls.operation import Operation, Values
-from cudnn_act.calls.trace import Trace
 from cudnn_act.devices.base import HOST
+from cudnn_act.devices.cuda import INSTALL
 from cudnn_act.devices.gpu import Gpu
+from cudnn_act.errors import BackendUnavailableError
+from cudnn_act.frameworks.broadcasting import Framework
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
@@ -39,11 +43,8 @@ class _Tensors(Framework):
         return array.to(like.dtype)
 
     def abstracted(self, values: Any) -> Values:
-        """A symbolic number is any number here. ``settled`` first replaces those that matter."""
+        """A symbolic number counts as 1. If its value matters, ``settled`` has replaced it."""
         return tuple(1 if isinstance(v, SYMBOLIC) else v for v in super().abstracted(values))
-
-    def trace(self, operation: Operation, values: Values) -> Trace:
-        return operation.trace(self.abstracted(values))
 
 
 TENSORS = _Tensors()
@@ -108,3 +109,34 @@ def as_tensor(value: object, values: Values) -> object:
 
 def as_tensors(values: Values) -> Values:
     return tuple(as_tensor(value, values) for value in values)
+
+
+def backend_for(x: Tensor) -> str | None:
+    """A module never runs through cuDNN, whose ELU is about 1% off near 0, unlike torch's."""
+    return "cuda" if x.is_cuda else None
+
+
+def has_kernels(device: torch.device) -> bool:
+    """True for the CPU, and for an NVIDIA GPU if the CUDA backend works. If not, it warns once."""
+    if device.type == "cuda":
+        return not torch.version.hip and _cuda_works()
+    return device.type == "cpu"
+
+
+@functools.cache
+def _cuda_works() -> bool:
+    try:
+        dispatch.backend("cuda").check()
+    except BackendUnavailableError as error:
+        # The extra must bring the same major version of CUDA's libraries as torch does.
+        major = int((torch.version.cuda or "12").partition(".")[0])
+        extra = "cu13" if major >= 13 else "cu12"
+        problem = str(error).removesuffix(f"; {INSTALL}")
+        warnings.warn(
+            f"cudnn_act leaves CUDA tensors to torch's own ops, because {problem}. "
+            f"With this build of torch, its kernels need the [{extra}] extra",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return False
+    return True

@@ -13,39 +13,68 @@ from torch import Tensor, nn
 # TorchScript compiles the parent's source in place of a twin's, and looks its names up here.
 from torch.nn import functional as F  # noqa: F401, N812
 
-from cudnn_act.arrays import torch_internals, torch_tensors
+from cudnn_act.arrays import torch_tensors
+from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.op import Op, operation_of
-from cudnn_act.ops.define import definition_of, of_result
-from cudnn_act.torch import availability
-from cudnn_act.torch.activation import activate, backend_for
-from cudnn_act.torch.tensors import FLOATS
+from cudnn_act.ops.define import FROM_RESULT, definition_of
+from cudnn_act.torch import tensors
+from cudnn_act.torch.autograd import activate
+from cudnn_act.torch.functions import FROM_TORCH, Saves
+from cudnn_act.torch.tensors import FLOATS, backend_for
 
-Forward = Callable[[Any, Tensor], Tensor]
-#: A twin's own ``forward``. It gives None if its kernel cannot take the module's attributes.
+#: Runs a twin's kernel. It gives None if that cannot take the module's attributes.
 Attempt = Callable[[Any, Tensor], Tensor | None]
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _FLOATS = frozenset(FLOATS)
+#: torch's functions, by the names of their modules in lower case.
+_ROWS = {name.replace("_", ""): row for name, row in FROM_TORCH.items()}
 
 
-def twin_of(theirs: Callable[..., Tensor]) -> Callable[[Attempt], Forward]:
-    """Have ``theirs``, the parent's ``forward``, run for whatever the kernels cannot take."""
+def twin_of(theirs: Callable[..., Tensor], ours: Attempt) -> Callable[..., Tensor]:
+    """A twin's ``forward``. ``theirs``, the parent's, runs for whatever no kernel takes."""
 
-    def decorate(ours: Attempt) -> Forward:
-        def forward(self: nn.Module, input: Tensor) -> Tensor:
-            if (
-                is_dense_float(input)
-                and not (_is_exporting() if _is_compiling() else torch_internals.is_tracing())
-                and (input.is_cpu or has_kernels(input))
-            ):
-                result = ours(self, input)
-                if result is not None:
-                    return result
-            return theirs(self, input)
+    def forward(self: nn.Module, input: Tensor) -> Tensor:
+        if (
+            is_dense_float(input)
+            and not (_is_exporting() if _is_compiling() else PRIVATE.is_tracing())
+            and (input.is_cpu or has_kernels(input))
+        ):
+            result = ours(self, input)
+            if result is not None:
+                return result
+        return theirs(self, input)
 
-        return functools.update_wrapper(forward, theirs, assigned=("__doc__",), updated=())
+    return functools.update_wrapper(forward, theirs, assigned=("__doc__",), updated=())
 
-    return decorate
+
+def calling(op: Op, *attributes: str, has_inplace: bool = True, like: Op | None = None) -> Attempt:
+    """Calls a one-input op with these attributes of the module, and follows its ``saves``.
+
+    ``like`` is the op whose gradient from the result it shares, if it has none of its own.
+    """
+    operation, mode = operation_of(op), operation_of(like or op).name
+    defaults = definition_of(op).defaults[1 + len(attributes) :]
+    may_save_result = mode in FROM_RESULT
+
+    def attempt(module: Any, x: Tensor) -> Any:
+        values: tuple[object, ...] = (x,)
+        for name in attributes:
+            if not is_moderate(number := getattr(module, name)):
+                return None
+            values += (number,)
+        values += defaults
+        inplace = has_inplace and module.inplace
+        from_result = may_save_result and module._from_result()
+        if _is_compiling():
+            from cudnn_act.torch import dynamo
+
+            return dynamo.activate(op, inplace, mode if from_result else None, *values)
+        if inplace or from_result:
+            return activate(operation, values, inplace, FROM_RESULT[mode] if from_result else None)
+        return operation.forward(values, None, None, backend_for(x))
+
+    return attempt
 
 
 def is_dense_float(x: Any) -> bool:
@@ -66,7 +95,7 @@ def has_kernels(x: Tensor) -> bool:
         from cudnn_act.torch import dynamo
 
         return bool(dynamo.has_kernels(x.device))
-    return availability.has_kernels(x.device)
+    return tensors.has_kernels(x.device)
 
 
 def _is_exporting() -> bool:
@@ -84,45 +113,20 @@ def is_moderate(value: Any) -> bool:
     return is_number and (1e-30 < abs(value) < 1e30 or value == 0)
 
 
-class Kernel:
-    """A one-input op as twins call it. ``mode`` has its gradient in terms of its result."""
-
-    def __init__(self, op: Op, mode: str | None = None) -> None:
-        self._op, self._operation = op, operation_of(op)
-        self._defaults = definition_of(op).defaults
-        self._mode = mode or self._operation.name
-
-    def __call__(
-        self, x: Tensor, *rest: object, inplace: bool = False, from_result: bool = False
-    ) -> Tensor:
-        values = (x, *rest, *self._defaults[1 + len(rest) :])
-        result: Tensor
-        if _is_compiling():
-            from cudnn_act.torch import dynamo
-
-            result = dynamo.activate(
-                self._op, inplace, self._mode if from_result else None, *values
-            )
-        elif inplace or from_result:
-            gradient = of_result(self._mode) if from_result else None
-            result = activate(self._operation, values, inplace, gradient)
-        else:  # as `activate` would, in one frame less
-            result = self._operation.forward(values, None, None, backend_for(x))
-        return result
-
-
 class FromResult(nn.Module):
     """Gives ``saves=`` to a twin whose gradient follows from its result."""
 
     saves = "input"
     #: ``convert`` sets it on the module. Saved models have it, so it must keep its name.
     _converted_by_cudnn_act = False
-    #: Whether the parent class saves its result only when it runs in place.
-    _saves_output_in_place = False
+    #: What the parent class saves for the backward pass.
+    _parent_saves = Saves.INPUTS
 
     def __init_subclass__(cls) -> None:
-        """Show the parent's parameters, and ``saves`` after them."""
+        """Look up what the parent saves, and give the class a signature that ends in ``saves``."""
         super().__init_subclass__()
+        if cls.__module__ == f"{__package__}.modules" and cls.__name__.lower() in _ROWS:
+            cls._parent_saves = _ROWS[cls.__name__.lower()].saves
         if cls.__module__ == f"{__package__}.modules" and "__init__" not in vars(cls):
             parent = super().__init__
             own = inspect.signature(parent).parameters.values()
@@ -157,8 +161,11 @@ class FromResult(nn.Module):
         """
         if self.saves != "output" or self._why_not_output():
             return False
-        follows_parent = self._saves_output_in_place and self._converted_by_cudnn_act
-        return not follows_parent or bool(self.inplace)
+        depends = self._converted_by_cudnn_act and self._parent_saves is Saves.RESULT_IF_IN_PLACE
+        return not depends or bool(self.inplace)
+
+    def _parent_saves_result(self) -> bool:
+        return self._parent_saves.is_result(getattr(self, "inplace", False))
 
     def _why_not_output(self) -> str | None:
         """What its parameters would have to be for the result to determine the gradient."""

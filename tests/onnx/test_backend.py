@@ -8,9 +8,9 @@ from onnx import helper
 
 import cudnn_act as ca
 from cudnn_act.onnx import Backend, steps
-from tests import oracle
-from tests.onnx.models import GELU, GELU_CONSTANTS, X, model, save_with_external_data
-from tests.support import assert_same_bits, normal
+from testkit import oracle
+from testkit.helpers import assert_same_bits, normal
+from testkit.onnx_models import GELU, GELU_CONSTANTS, X, model, save_with_external_data
 
 
 def run(made, *inputs):
@@ -20,13 +20,13 @@ def run(made, *inputs):
 @pytest.fixture
 def launches(monkeypatch):
     """The generated source of each kernel that runs."""
-    sources, launch = [], steps.Kernel.__call__
+    sources, launch = [], steps.FusedRegion.__call__
 
     def record(kernel, like, arguments, out=None):
         sources.append(kernel._op.explain(like, *arguments).source)
         return launch(kernel, like, arguments, out)
 
-    monkeypatch.setattr(steps.Kernel, "__call__", record)
+    monkeypatch.setattr(steps.FusedRegion, "__call__", record)
     return sources
 
 

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from cudnn_act.cli import main
-from tests.onnx.models import GELU, GELU_CONSTANTS, X, model, op_types, save_with_external_data
-from tests.support import normal, python
+from testkit.helpers import normal, python
+from testkit.onnx_models import GELU, GELU_CONSTANTS, X, model, op_types, save_with_external_data
 
 NETWORK = model(
     GELU + "s = Sigmoid(y)  silu = Mul(y, s)  z = MatMul(silu, w)",

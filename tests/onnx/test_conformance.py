@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 from cudnn_act.onnx import Backend
-from tests.onnx.models import op_types
+from testkit.onnx_models import op_types
 
 #: Written out, so that an op which the backend loses does not take its cases with it.
 OPS = """

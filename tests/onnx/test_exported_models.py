@@ -9,7 +9,7 @@ import pytest
 
 from cudnn_act.cli import main
 from cudnn_act.onnx import fuse
-from tests.onnx.models import X, op_types
+from testkit.onnx_models import X, op_types
 
 
 @pytest.mark.filterwarnings("ignore")

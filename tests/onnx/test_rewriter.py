@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from cudnn_act.onnx import fuse, protos
-from tests.onnx.models import GELU, GELU_CONSTANTS, X, chain_of_gelus, model, op_types
+from testkit.onnx_models import GELU, GELU_CONSTANTS, X, chain_of_gelus, model, op_types
 
 CELU = "d = Div(x, a)  e = Elu(d)  y = Mul(a, e)"
 SOFTSIGN = "m = Abs(x)  d = Add(m, one)  y = Div(x, d)"

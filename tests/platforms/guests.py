@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 
-from tests.support import ROOT
+from testkit.helpers import ROOT
 
 #: Wine 8 lacks a function that Python calls from 3.12 on.
 PYTHON = "3.11"
@@ -39,7 +39,7 @@ class Guest:
 
     def copy_tests(self):
         skipped = shutil.ignore_patterns("__pycache__")
-        for name in ("tests", "docs"):  # the docs hold the error bounds
+        for name in ("tests", "testkit", "docs"):  # the docs hold the error bounds
             shutil.copytree(ROOT / name, self.work / name, ignore=skipped, dirs_exist_ok=True)
         for name in ("conftest.py", "pyproject.toml"):
             shutil.copy(ROOT / name, self.work)

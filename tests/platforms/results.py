@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import cudnn_act as ca
-from tests import oracle
-from tests.support import normal, op_named
+from testkit import oracle
+from testkit.helpers import normal, op_named
 
 
 def inputs():

@@ -13,27 +13,29 @@ from pathlib import Path
 import pytest
 
 from conftest import missing
+from testkit.helpers import ROOT, assert_same_bits
 from tests.platforms import results
 from tests.platforms.guests import AArch64, Windows, run
-from tests.support import ROOT, assert_same_bits
 
 pytestmark = pytest.mark.platforms
 
 ON_THE_HOST = "not (slow or gpu or simulated or opencl)"
-#: The test files, or single tests, that each platform runs. qemu is much slower than Wine, fails
+#: The folders, files or single tests that each platform runs. qemu is much slower than Wine, fails
 #: at a fork among threads, and keeps memory for each thread that has ended.
 HOST_TESTS = {
     "windows": """
-        accuracy blending caches calls channels cli concurrency crashes descriptors formula
-        from_result fuse gradients known_faults large layers layouts repeated_calls sizes targets
-        threads windows
+        api/test_blending.py api/test_calls.py api/test_descriptors.py api/test_from_result.py
+        api/test_fuse.py api/test_known_faults.py api/test_layers.py backends/cpu
+        backends/test_caches.py backends/test_large.py backends/test_layouts.py
+        backends/test_targets.py calls cli formula/test_formula.py ops/test_accuracy.py
+        ops/test_channels.py
     """,
     "aarch64": """
-        known_faults layouts
-        concurrency::test_the_thread_count_does_not_change_a_bit
-        crashes::test_64_strided_arrays_on_a_small_stack
-        threads::test_every_item_is_done_exactly_once
-        threads::test_sums_repeat_while_callers_compete_for_workers
+        api/test_known_faults.py backends/test_layouts.py
+        backends/cpu/test_concurrency.py::test_the_thread_count_does_not_change_a_bit
+        backends/cpu/test_crashes.py::test_64_strided_arrays_on_a_small_stack
+        backends/cpu/test_threads.py::test_every_item_is_done_exactly_once
+        backends/cpu/test_threads.py::test_sums_repeat_while_callers_compete_for_workers
     """,
 }
 
@@ -80,7 +82,7 @@ def guest(request, platform):
 
 def run_tests(guest, tests):
     """The summary of a run in which nothing failed."""
-    paths = [re.sub(r"\w+", r"tests/test_\g<0>.py", test, count=1) for test in tests.split()]
+    paths = [f"tests/{test}" for test in tests.split()]
     report = guest.python("-m", "pytest", "-q", "--tb=short", "-m", ON_THE_HOST, *paths)
     print(report)
     return report.strip().splitlines()[-1]
@@ -130,14 +132,14 @@ def test_the_extras_have_wheels_for_the_platform(guest, wheel, extras):
 @pytest.mark.slow
 def test_cudnn_makes_descriptors_and_nvrtc_compiles_on_windows(windows, wheel):
     windows.install(f"{wheel}[cu12]")
-    assert "skipped" not in run_tests(windows, "cudnn_library")
+    assert "skipped" not in run_tests(windows, "backends/cudnn")
     windows.python(
         "-c",
         "import numpy as np, cudnn_act as ca\n"
-        "from cudnn_act import cache\n"
+        "from cudnn_act.support import disk_cache\n"
         "from cudnn_act.backends.cuda import nvrtc\n"
         "source = ca.gelu.explain(np.ones(9, 'f2'), backend='cuda').source\n"
-        "cache.store(source, nvrtc.compile_source(source, nvrtc.architecture(90)))\n"
-        "assert cache.find(source).read_bytes()[1:4] == b'ELF'\n"
-        "assert cache.location().match('AppData/Local/cudnn_act/Cache/kernels')\n",
+        "disk_cache.store(source, nvrtc.compile_source(source, nvrtc.architecture(90)))\n"
+        "assert disk_cache.find(source).read_bytes()[1:4] == b'ELF'\n"
+        "assert disk_cache.location().match('AppData/Local/cudnn_act/Cache/kernels')\n",
     )

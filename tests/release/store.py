@@ -15,7 +15,7 @@ import torch
 
 import cudnn_act as ca
 import cudnn_act.torch as cat
-from tests.support import block
+from testkit.helpers import block
 from tools import public_api
 
 X = np.linspace(-3, 3, 16, dtype=np.float32).reshape(2, 4, 2)

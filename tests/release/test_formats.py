@@ -3,6 +3,7 @@
 import ast
 import pickle
 import re
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import cudnn_act as ca
+from testkit import helpers
 from tools.public_api import public_api
 
 #: By the release that wrote it.
@@ -26,6 +28,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 def store(need):
     need("torch")
     return need("tests.release.store")
+
+
+@pytest.fixture(autouse=True)
+def _their_fused_function(monkeypatch):
+    """The files hold a user's fused function, by the name of the module that it was in."""
+    monkeypatch.setitem(sys.modules, "tests.support", helpers)
 
 
 def having(*names):

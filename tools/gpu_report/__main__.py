@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tests.rigs import real_gpus
+from testkit.rigs import real_gpus
 from tools.gpu_report import record, sections, smoke
 from tools.gpu_report.process import GRACE, Setting
 from tools.gpu_report.record import Report

@@ -13,8 +13,6 @@ import pytest
 from tools.gpu_report.process import append, events
 
 OUTCOMES = ("passed", "failed", "skipped", "unfinished")
-#: These settle the assumptions that docs/testing.md lists, so they run before time can run out.
-FIRST = ("test_descriptors.py", "test_exhaustive.py", "test_large.py", "streams.py", "test_jax.py")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,7 +26,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    items.sort(key=lambda item: not item.path.name.endswith(FIRST))
+    """The tests that settle an assumption in docs/testing.md run before time can run out."""
+    items.sort(key=lambda item: not item.get_closest_marker("assumption"))
 
 
 class _Log:

@@ -9,7 +9,7 @@ import numpy as np
 import cudnn_act as ca
 from benchmarks.gpu.bench import Bench, Row, sample
 from benchmarks.gpu.contenders import NATIVE
-from tests import oracle
+from testkit import oracle
 from tools.gpu_report.bare_cudnn import Activation, BareCudnn
 
 X = sample(840, np.dtype(np.float32))

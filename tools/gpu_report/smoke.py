@@ -10,7 +10,7 @@ import cudnn_act as ca
 from benchmarks.gpu.bench import Bench, Row, describe, sample
 from benchmarks.gpu.contenders import NATIVE
 from cudnn_act.cli import info
-from tests import oracle, rigs
+from testkit import oracle, rigs
 
 FALLBACK = ("celu", "selu", "hardsigmoid", "thresholded_relu")
 X, DY = (sample(4 * 6 * 35, np.dtype(np.float32), seed).reshape(4, 6, 35) for seed in (0, 1))

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from tests.rigs import real_gpus
+from testkit.rigs import real_gpus
 from tools.gpu_report import outcomes
 from tools.gpu_report.process import Setting
 from tools.gpu_report.record import Result
@@ -16,8 +16,6 @@ from tools.gpu_report.record import Result
 #: The sanitizer's tools with their options. Each watches the tests of test_layouts.py that have its
 #: name as a marker. The padding keeps a read past one allocation from landing in the next.
 SANITIZED = {"memcheck": ["--padding=64"], "racecheck": []}
-#: The few of those tests that a rehearsal runs. They still reach every skeleton.
-_REHEARSED = "both_channel_gradients or (are_tiled and NCHW and f2) or (halves and 3421)"
 
 
 def run_pytest(
@@ -41,11 +39,11 @@ def run_pytest(
     return {"problems": problems, "tests": {name: found}, "details": {name: ended.output}}
 
 
-def _select(setting: Setting, markers: str, rehearsed: str) -> list[str]:
-    """A rehearsal only runs the tests that match `rehearsed`; `make test` has the others."""
+def _select(setting: Setting, markers: str) -> list[str]:
+    """A rehearsal only runs the tests that are marked `rehearsed`; `make test` has the others."""
     cache = f"--kernel-cache={setting.scratch}"
     if setting.simulated:
-        return [cache, "--simulate", "-m", f"simulated and {markers}", "-k", rehearsed]
+        return [cache, "--simulate", "-m", f"simulated and rehearsed and {markers}"]
     gpus = "gpu" if real_gpus() > 1 else "gpu and not multi_gpu"
     return [cache, "--require-gpu", "-m", f"{gpus} and {markers}"]
 
@@ -59,13 +57,13 @@ def _workers(setting: Setting, most: int) -> list[str]:
 
 
 def tests(setting: Setting) -> Result:
-    selection = _select(setting, "not exhaustive", "test_streams and graph")
+    selection = _select(setting, "not exhaustive")
     return run_pytest("tests", setting, [*selection, *_workers(setting, 8), "tests"])
 
 
 def exhaustive(setting: Setting) -> Result:
-    selection = _select(setting, "exhaustive", "simulated-0")
-    arguments = [*selection, *_workers(setting, 16), "tests/test_exhaustive.py"]
+    selection = _select(setting, "exhaustive")
+    arguments = [*selection, *_workers(setting, 16), "tests/backends/test_exhaustive.py"]
     return run_pytest("exhaustive", setting, arguments)
 
 
@@ -88,8 +86,8 @@ def sanitizer(setting: Setting) -> Result:
 
 
 def _sanitize(tool: str, program: str | None, setting: Setting) -> Result:
-    selection = _select(setting, f"{tool} and not slow", _REHEARSED)
-    arguments = [*selection, "--unguarded", "tests/test_layouts.py"]
+    selection = _select(setting, f"{tool} and not slow")
+    arguments = [*selection, "--unguarded", "tests/backends/test_layouts.py"]
     if program is None or setting.simulated:
         return run_pytest(tool, setting, arguments)
     return watched(tool, setting, [program, *SANITIZED[tool]], arguments)

@@ -12,15 +12,15 @@ from cudnn_act.backends.base import Backend, Launch, Task
 from cudnn_act.backends.cpu import jit, threads
 from cudnn_act.backends.cpu.job import Image, Tiling
 from cudnn_act.backends.cpu.kernel import Signature, frame, print_kernel
-from cudnn_act.backends.cpu.runner import Runner, fits_on_stack, runner
+from cudnn_act.backends.cpu.launcher import Launcher, fits_on_stack, launcher
 from cudnn_act.backends.interleaving import paired_up
 from cudnn_act.backends.layout import Layout
-from cudnn_act.dtypes import DType
 from cudnn_act.formula.precision import DOUBLE
 from cudnn_act.formula.primitives import Kind
 from cudnn_act.formula.program import Instruction, Program
-from cudnn_act.locks import built_once
-from cudnn_act.sizes import later
+from cudnn_act.support.caches import built_once
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import later
 
 #: From this much traffic on the output would not stay in any cache, so stores bypass them.
 STREAMING_BYTES = 32 << 20
@@ -59,10 +59,10 @@ def _signature(task: Task, tiling: Tiling) -> Signature:
     )
 
 
-class _Code(NamedTuple):
+class _Compiled(NamedTuple):
     """The part of a launch that does not depend on sizes."""
 
-    runner: Runner
+    launcher: Launcher
     kernel: Kernel
     #: The kernels that narrow each sum's totals.
     narrow: list[Kernel]
@@ -75,10 +75,10 @@ class _Code(NamedTuple):
 class HostLaunch(Launch):
     __slots__ = ("_address", "_run", "_tables", "code", "job")
 
-    def __init__(self, code: _Code, image: Image) -> None:
+    def __init__(self, code: _Compiled, image: Image) -> None:
         self.code, self.job, self._tables = code, image.load(), image.tables
         self._address = ctypes.addressof(self.job)
-        self._run = code.runner.choose(self.job, code.kernel.frame, code.setting)
+        self._run = code.launcher.choose(self.job, code.kernel.frame, code.setting)
 
     def __call__(self, pointers: Sequence[int], scalars: bytes, queue: object) -> None:
         code = self.code
@@ -142,7 +142,7 @@ class Cpu(Backend):
         )
         slots = max(operand.slot for operand in layout.operands) + 1
         form = struct.Struct(f"=Q{uniforms}s{slots}Q")
-        code = _Code(runner(signature.target), kernel, narrow, slots, form, task.threads)
+        code = _Compiled(launcher(signature.target), kernel, narrow, slots, form, task.threads)
         return later(HostLaunch, code, image)
 
 

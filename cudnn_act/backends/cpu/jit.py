@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cudnn_act.backends.cpu.builder import permanent
-from cudnn_act.backends.cpu.shelter import sheltered
+from cudnn_act.backends.cpu.compile_thread import on_compile_thread
 from cudnn_act.errors import BackendUnavailableError
 from cudnn_act.formula.primitives import LIBRARY_CALLS
 
@@ -21,9 +21,9 @@ _OBJECTS_PER_LINKER = 32
 
 
 @functools.cache
-@sheltered
+@on_compile_thread
 def llvm() -> Any:
-    """llvmlite's binding. Only a ``sheltered`` function may call into it."""
+    """llvmlite's binding. Only a ``on_compile_thread`` function may call into it."""
     try:
         from llvmlite import binding
     except (ImportError, OSError) as error:
@@ -71,7 +71,7 @@ class Target(NamedTuple):
 
 
 @functools.cache
-@sheltered
+@on_compile_thread
 def host() -> Target:
     binding = llvm()
     # The linker handles ELF objects best, also when the code in them follows Windows' conventions.
@@ -88,7 +88,7 @@ def _machine(target: Target) -> Any:
     return architecture.create_target_machine(target.cpu, target.features, 2, *model)
 
 
-@sheltered
+@on_compile_thread
 def compile_object(source: str, target: Target, *, optimise: bool = False) -> bytes:
     """Kernels come out of the printer in final form, so only the runtime asks to be optimised."""
     binding, machine = llvm(), _machine(target)
@@ -104,7 +104,7 @@ def compile_object(source: str, target: Target, *, optimise: bool = False) -> by
         return bytes(machine.emit_object(module))
 
 
-@sheltered
+@on_compile_thread
 def check_execution() -> None:
     """LLVM ends the process if it cannot make memory executable, and that can change any time."""
     try:
@@ -144,7 +144,7 @@ _unused: list[weakref.ref[Code]] = []
 class Code:
     """An object file, linked into this process. It stays there as long as this object."""
 
-    @sheltered
+    @on_compile_thread
     def __init__(self, image: bytes, entry: str, *others: str) -> None:
         while _unused:
             library, linker = _loaded.pop(_unused.pop())

@@ -16,11 +16,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudnn_act.backends.cpu import transposing, windows
+from cudnn_act.backends.cpu import sliding_windows, transposing
 from cudnn_act.backends.cpu.builder import flatten, words
 from cudnn_act.backends.cpu.kernel import MAX_STEP, Signature
 from cudnn_act.backends.layout import SQUARE_SIDE, Layout, Operand, is_contiguous
-from cudnn_act.sizes import ceil_div, later
+from cudnn_act.support.sizes import ceil_div, later
 
 TILE_RANK = 3
 #: Room after each buffer: for a padded last vector, and for splats that write whole vectors.
@@ -55,7 +55,7 @@ class Array(ctypes.Structure):
         ("strides", Word * TILE_RANK),
         ("extents", Word * TILE_RANK),  # those of the buffer
         ("windows", Word),  # the address of a broadcast input's table, or 0
-        ("weaver", Word),  # the address of the code that stages a woven operand, or 0
+        ("transposer", Word),  # the address of the code that stages a skinny operand, or 0
         ("outer_strides", Word),  # the address of one stride per outer axis
         # For sums: the kernel that narrows totals, their size, and the bytes between parts.
         *words("narrow total_size part_stride"),
@@ -136,7 +136,7 @@ class Tiling:
             return False
         across = sum(o.size for o in layout.operands if o.strides[-1] not in (0, o.size))
         rows, columns = _TRANSPOSED_BYTES // (across * _COLUMNS) // 8 * 8, _COLUMNS
-        if layout.woven:
+        if layout.skinny:
             rows = layout.shape[axis]
             columns = _STAGING_BYTES // (across * rows) // MAX_STEP * MAX_STEP
         elif layout.shape[axis] < 8:
@@ -167,7 +167,7 @@ class Tiling:
         )
 
     def _shrunk(self, operand: Operand, width: int) -> list[int]:
-        return windows.shrink(self.extents, operand.strides[self.cut :], width)
+        return sliding_windows.shrink(self.extents, operand.strides[self.cut :], width)
 
     def _can_grow(self, cut: int, inner: int, budget: int) -> bool:
         layout = self.layout
@@ -192,10 +192,10 @@ class Tiling:
     def _direct(self, operand: Operand, cut: int) -> bool:
         return is_contiguous(self.layout.shape[cut:], operand.strides[cut:], operand.size)
 
-    def _weaver(self, n: int, signature: Signature) -> int:
+    def _transposer(self, n: int, signature: Signature) -> int:
         """The address of the code that transposes operand ``n``, if one side of a tile is short."""
         layout, operand = self.layout, self.layout.operands[n]
-        if len(self.extents) < 2 or not (operand.crosses(-2) and layout.woven):
+        if len(self.extents) < 2 or not (operand.crosses(-2) and layout.skinny):
             return 0
         is_wide = layout.shape[-1] >= SQUARE_SIDE
         short = -2 if is_wide else -1
@@ -204,8 +204,8 @@ class Tiling:
         if is_wide and operand.strides[-1] != layout.shape[-2] * operand.size:
             return 0
         ways = next((k for k in range(2, SQUARE_SIDE) if k == layout.shape[short]), 0)
-        weave = transposing.Weave(operand.size, ways, splits=is_wide == (n < len(layout.inputs)))
-        return ways and transposing.weaver(weave, signature.target).address
+        skinny = transposing.Skinny(operand.size, ways, splits=is_wide == (n < len(layout.inputs)))
+        return ways and transposing.transposer(skinny, signature.target).address
 
     def parts(self) -> int:
         wanted = min(
@@ -233,7 +233,9 @@ class Tiling:
             extents, is_sum = self.extents, n >= first_sum
             if n in self.windowed:
                 extents = self._shrunk(operand, signature.load_width)
-                table = later(windows.table, tuple(self.extents), tuple(extents), signature.lanes)
+                table = later(
+                    sliding_windows.table, tuple(self.extents), tuple(extents), signature.lanes
+                )
                 image.tables.append(((starts[n] + Array.windows.offset) // 8, table))
             size = 8 if is_sum else operand.size
             staged = is_sum or n in self.windowed or not self._direct(operand, cut + self.by_rows)
@@ -248,7 +250,7 @@ class Tiling:
                     buffer=scratch,
                     strides=[0] * padding + list(operand.strides[cut:]),
                     extents=[1] * padding + extents,
-                    weaver=self._weaver(n, signature),
+                    transposer=self._transposer(n, signature),
                     outer_strides=starts[-1] + 8 * len(lists),
                     narrow=narrow[n - first_sum] if is_sum else 0,
                     total_size=operand.size,

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from cudnn_act.backends.cpu.jit import Target
 from cudnn_act.backends.cpu.vectors import STORED, Emitter, Vector
 from cudnn_act.backends.interleaving import elements
-from cudnn_act.dtypes import DType
 from cudnn_act.formula.primitives import SHORTCUTS, Kind
 from cudnn_act.formula.program import Instruction, Program
+from cudnn_act.support.dtypes import DType
 
 #: Every kernel's step divides this many elements.
 MAX_STEP = 128

@@ -1,6 +1,6 @@
 """The code that runs a job: tiles, staging, tails and sums. It is compiled once.
 
-Its entry points are in ``crew.py``, which calls ``work`` on each of a call's threads.
+Its entry points are in ``scheduler.py``, which calls ``work`` on each of a call's threads.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
-from cudnn_act.backends.cpu import crew, transposing
+from cudnn_act.backends.cpu import scheduler, transposing
 from cudnn_act.backends.cpu.builder import Function, Record, Word, records, words
 from cudnn_act.backends.cpu.jit import Target
 from cudnn_act.backends.cpu.job import SLACK, TILE_RANK, Array, Job
@@ -40,7 +40,7 @@ def print_runtime(target: Target) -> str:
     functions = [_work(target), _locate(), _tile(), _span(), _move(), _fold(), _finish()]
     functions += map(transposing.in_squares, transposing.WIDTHS)
     platform = _X86 if target.is_x86 else _ARM if target.is_arm else ""
-    parts = [*crew.definitions(target), *functions, _DECLARATIONS, platform, target.attributes]
+    parts = [*scheduler.definitions(target), *functions, _DECLARATIONS, platform, target.attributes]
     return "\n".join(map(str, parts))
 
 
@@ -98,7 +98,7 @@ def _ieee_mode(f: Function, target: Target) -> Iterator[None]:
 def _work(target: Target) -> Function:
     """One thread: take items until there are none left."""
     f = Function("work", 2)
-    shared, member = Record(crew.Crew, f.parameters[0]), f.parameters[1]
+    shared, member = Record(scheduler.Schedule, f.parameters[0]), f.parameters[1]
     job = Record(Job, shared.call[0])
     state = Record(_State, f.stack(ctypes.sizeof(_State)))
     # Two words per operand, because `pointers` goes on with each one's table of windows.
@@ -108,7 +108,7 @@ def _work(target: Target) -> Function:
         state.address[index] = field
     with records(Array, job.arrays, 0, job.operands) as (n, array):
         state.staged_count[n] = state.staged_from[n] = 0
-    with _ieee_mode(f, target), crew.items(f, shared, member) as item:
+    with _ieee_mode(f, target), scheduler.items(f, shared, member) as item:
         group, part = item // job.parts, item % job.parts
         with records(Array, job.arrays, job.first_sum, job.operands) as (_, array):
             f.call("memset", state.scratch + array.buffer, 0, _volume(job.extents) * 8)
@@ -158,7 +158,7 @@ def _tile() -> Function:
             packed = _packed(f, array.extents, array.size)
             for axis in range(TILE_RANK):
                 extents[axis] = f.least(state.extents[axis], array.extents[axis])
-            f.call("move", buffer, packed, at, array.strides, extents, array.size, array.weaver)
+            f.call("move", buffer, packed, at, array.strides, extents, array.size, array.transposer)
             state.staged_from[n], state.staged_count[n] = at, count
     with f.when(job.by_rows.equals(0)):
         f.call("span", state.address, count)
@@ -175,7 +175,7 @@ def _tile() -> Function:
     with records(Array, job.arrays, job.inputs, job.first_sum) as (n, array), f.when(array.staged):
         buffer, packed = state.scratch + array.buffer, _packed(f, job.extents, array.size)
         ends = state.origins[n], array.strides, buffer, packed
-        f.call("move", *ends, state.extents, array.size, array.weaver)
+        f.call("move", *ends, state.extents, array.size, array.transposer)
     return f
 
 
@@ -213,9 +213,9 @@ def _span() -> Function:
 
 
 def _move() -> Function:
-    """Copy a tile between two sets of strides. ``weaver`` is 0, or transposes its last two axes."""
+    """Copy a tile between two sets of strides. ``transposer`` is 0, or is that of its ``Array``."""
     f = Function("move", 7)
-    to, to_strides, source, strides, extents, size, weaver = f.parameters
+    to, to_strides, source, strides, extents, size, transposer = f.parameters
     planes, height, columns = (extents[axis] for axis in range(TILE_RANK))
     to_plane, to_row, to_step = (to_strides[axis] for axis in range(TILE_RANK))
     plane_step, row_step, step = (strides[axis] for axis in range(TILE_RANK))
@@ -246,7 +246,7 @@ def _move() -> Function:
                     f.call(function, *starts, *pitches, down, along)
                 f.leave()
 
-        transpose(weaver, weaver)
+        transpose(transposer, transposer)
         for width in transposing.WIDTHS:
             lanes = transposing.VECTOR_BYTES // width
             is_broad = (down >= lanes // 2) & (along >= lanes)

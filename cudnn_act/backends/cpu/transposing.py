@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cudnn_act.backends.cpu import jit
 from cudnn_act.backends.cpu.builder import Function, Word
-from cudnn_act.locks import built_once
+from cudnn_act.support.caches import built_once
 
 #: The sizes of the elements that are transposed in registers.
 WIDTHS = (1, 2, 4, 8)
@@ -68,7 +68,7 @@ def in_squares(width: int) -> Function:
     return f
 
 
-class Weave(NamedTuple):
+class Skinny(NamedTuple):
     """A transposition between a few long rows and one run in which their elements alternate."""
 
     width: int
@@ -77,10 +77,10 @@ class Weave(NamedTuple):
     splits: bool
 
 
-def _weaving(weave: Weave) -> Function:
-    f = Function("weave", 6)
+def _skinny(skinny: Skinny) -> Function:
+    f = Function("skinny", 6)
     to, source, to_pitch, pitch, rows, columns = f.parameters
-    (width, ways, splits), lanes = weave, VECTOR_BYTES // weave.width
+    (width, ways, splits), lanes = skinny, VECTOR_BYTES // skinny.width
     line, run = _vector(lanes, width), _vector(ways * lanes, width)
     length = columns if splits else rows
     with f.when(length < lanes):
@@ -108,7 +108,7 @@ def _weaving(weave: Weave) -> Function:
 
 
 @built_once(None)
-def weaver(weave: Weave, target: jit.Target) -> jit.Code:
+def transposer(skinny: Skinny, target: jit.Target) -> jit.Code:
     """There are about a hundred, so each is compiled when it is first needed, and then stays."""
-    source = f"{_weaving(weave)}\n{target.attributes}"
-    return jit.Code(jit.compile_object(source, target, optimise=True), "weave")
+    source = f"{_skinny(skinny)}\n{target.attributes}"
+    return jit.Code(jit.compile_object(source, target, optimise=True), "skinny")

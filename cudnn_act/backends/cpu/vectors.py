@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudnn_act.backends.cpu.jit import Target
-from cudnn_act.dtypes import DType
+from cudnn_act.support.dtypes import DType
 
 STORED = {
     DType.FLOAT16: "i16",

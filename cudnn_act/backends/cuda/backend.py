@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cudnn_act import cache
 from cudnn_act.backends.base import Backend, Launch, Task
 from cudnn_act.backends.cuda import geometry, nvrtc
 from cudnn_act.backends.cuda.form import VECTOR_BYTES, Tuning, form_of, in_tiles, summing
@@ -17,8 +16,9 @@ from cudnn_act.backends.cuda.source import Module, print_module
 from cudnn_act.backends.interleaving import paired_up
 from cudnn_act.backends.layout import Layout
 from cudnn_act.devices import cuda, gpu
-from cudnn_act.locks import built_once
-from cudnn_act.sizes import ceil_div, later
+from cudnn_act.support import disk_cache
+from cudnn_act.support.caches import built_once
+from cudnn_act.support.sizes import ceil_div, later
 
 _Kernels: TypeAlias = dict[str, Callable[..., object]]
 
@@ -32,10 +32,10 @@ def loaded(module: Module, device: gpu.Gpu) -> _Kernels:
     """A module's RawKernels by name."""
     source, target = print_module(module), _target(device)
     key = "\n".join([nvrtc.version(), target, *nvrtc.OPTIONS, source])
-    path = cache.find(key)
+    path = disk_cache.find(key)
     if path is None:
         image = nvrtc.compile_source(source, target)
-        path = cache.store(key, image)
+        path = disk_cache.store(key, image)
     with device.current():
         # RawModule only reads files, and names them in UTF-8, which Windows may not expect.
         if path is None or not str(path).isascii():

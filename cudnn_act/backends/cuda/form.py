@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cudnn_act.backends.layout import SQUARE_SIDE, Layout, Operand
-from cudnn_act.dtypes import DType
+from cudnn_act.support.dtypes import DType
 
 VECTOR_BYTES = 16
 #: An address has one term per axis, for each operand that is not dense. Vectors and unrolling copy
@@ -69,8 +69,8 @@ class Form(NamedTuple):
     inner_summed: bool = False
     #: The side of a tile, if some operands pass through shared memory.
     tile: int = 0
-    #: Whether a tile is a few long rows instead, of about the same area; see ``Layout.woven``.
-    is_woven: bool = False
+    #: Whether a tile is a few long rows instead, of about the same area; see ``Layout.skinny``.
+    is_skinny: bool = False
 
 
 def form_of(layout: Layout, word: int) -> Form:
@@ -154,7 +154,7 @@ def in_tiles(layout: Layout) -> Layout | None:
     if (axis := layout.crossing) is None:
         return None
     is_broad = min(layout.shape[axis], layout.shape[-1]) >= SQUARE_SIDE
-    return layout.turned(axis) if is_broad else layout.woven
+    return layout.turned(axis) if is_broad else layout.skinny
 
 
 def _tiled(layout: Layout, word: int) -> Form | None:
@@ -166,4 +166,4 @@ def _tiled(layout: Layout, word: int) -> Form | None:
     if side is None:
         return None
     form = _form(turned, accesses, max(3, len(turned.shape)))
-    return form._replace(tile=side, is_woven=turned.shape[-2] < SQUARE_SIDE)
+    return form._replace(tile=side, is_skinny=turned.shape[-2] < SQUARE_SIDE)

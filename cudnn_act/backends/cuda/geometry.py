@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cudnn_act.backends.cuda.form import VECTOR_BYTES, Access, Entry, Form, in_tiles, lanes_of
 from cudnn_act.backends.cuda.source import Module
 from cudnn_act.backends.layout import Layout, Operand, is_contiguous
-from cudnn_act.sizes import ceil_div
+from cudnn_act.support.sizes import ceil_div
 
 #: About one wave of blocks on the largest GPUs. A constant, so that sums do not depend on the card.
 _WAVE = 1024
@@ -81,7 +81,7 @@ def _head(form: Form, entry: Entry, layout: Layout, addresses: Sequence[int]) ->
         return None
     for n, (operand, access) in enumerate(zip(layout.operands, form.accesses, strict=True)):
         steps: Sequence[int] = operand.strides[:-1] if access is Access.ROWS else ()
-        if access is Access.HELD and form.is_woven:
+        if access is Access.HELD and form.is_skinny:
             steps = operand.strides[:-2]
         elif access is Access.HELD and form.tile:
             steps = (*operand.strides[:-2], operand.strides[-1])
@@ -118,8 +118,8 @@ def _follows_kept_axes(layout: Layout, total: Operand) -> bool:
 
 def _tiled(module: Module, entry: Entry, shape: Sequence[int]) -> tuple[tuple[int], list[int]]:
     form, (*planes, rows, columns) = module.form, shape
-    # A multiple of 64 starts each woven tile at a whole cache line of 16-bit elements.
-    width = form.tile**2 // rows // 64 * 64 if form.is_woven else form.tile
+    # A multiple of 64 starts each skinny tile at a whole cache line of 16-bit elements.
+    width = form.tile**2 // rows // 64 * 64 if form.is_skinny else form.tile
     down, across = ceil_div(rows, form.tile), ceil_div(columns, width)
     tiles = math.prod(planes) * down * across
     fields = [*_axis(form, across), *_axis(form, down), *_axis(form, width // entry.lanes), tiles]

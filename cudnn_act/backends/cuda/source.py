@@ -80,7 +80,7 @@ struct Formula : Library {{
 constexpr int INPUTS = {len(inputs)}, OUTPUTS = {len(outputs)}, SUMS = {form.sums};
 constexpr int UNIFORMS = {program.uniforms}, RANK = {form.rank}, BLOCK = {tuning.block};
 constexpr int TILE = {form.tile};
-constexpr bool WOVEN = {str(form.is_woven).lower()};
+constexpr bool SKINNY = {str(form.is_skinny).lower()};
 constexpr bool CALLS_LIBRARY = {str(calls).lower()};
 constexpr bool INNER_SUMMED = {str(form.inner_summed).lower()};
 constexpr bool STREAMING = {str(tuning.streaming).lower()};

@@ -3,7 +3,7 @@
 // A block takes a square tile of the last two axes. Those operands are HELD: they pass through
 // shared memory, so that every operand is read or written along its own contiguous axis.
 //
-// With only a few rows, as for the three channels of an image, a WOVEN tile has them all and is
+// With only a few rows, as for the three channels of an image, a SKINNY tile has them all and is
 // wider instead. A HELD operand's columns then follow one another, and are moved as one long column.
 
 struct Geometry {
@@ -26,7 +26,7 @@ template <int V> struct Place {
   // The element j columns further on.
   template <class O> INLINE real& at(O, int j = 0) const {
     const u32 n = (column + j) * height + row;
-    return tiles[HELD_BEFORE<O::index>][n + (WOVEN ? n / TILE : column + j)];
+    return tiles[HELD_BEFORE<O::index>][n + (SKINNY ? n / TILE : column + j)];
   }
   template <class O> INLINE void get(O o, real* lanes) const {
 #pragma unroll
@@ -42,8 +42,8 @@ template <int V, int N, bool> INLINE void kernel(const Arguments<Geometry>& a) {
   constexpr int ROWS_AXIS = RANK - 2, COLUMNS_AXIS = RANK - 1;
   __shared__ Tile tiles[HELD_BEFORE<OPERANDS>];
   const Geometry& g = a.geometry;
-  const u32 per_line = WOVEN ? g.line.size : TILE / V;
-  const u32 full_height = WOVEN ? a.axes[ROWS_AXIS].size : TILE, full_width = per_line * V;
+  const u32 per_line = SKINNY ? g.line.size : TILE / V;
+  const u32 full_height = SKINNY ? a.axes[ROWS_AXIS].size : TILE, full_width = per_line * V;
 #pragma unroll 1
   for (i64 tile = blockIdx.x; tile < g.tiles; tile += gridDim.x) {
     const Index strip = g.across.divide(tile), plane = g.down.divide(strip);
@@ -59,10 +59,10 @@ template <int V, int N, bool> INLINE void kernel(const Arguments<Geometry>& a) {
 #pragma unroll(N < 4 ? N : 4)
       for (int turn = 0; turn < N; ++turn) {
         const u32 n = turn * BLOCK + threadIdx.x;
-        const u32 line = !WOVEN ? n / per_line : down ? 0 : g.line.divide(n);
+        const u32 line = !SKINNY ? n / per_line : down ? 0 : g.line.divide(n);
         const u32 start = (n - line * per_line) * V;
         const u32 row = down ? start : line, column = down ? line : start;
-        if (row >= (WOVEN && down ? height * width : height) || column >= width) continue;
+        if (row >= (SKINNY && down ? height * width : height) || column >= width) continue;
         Cursor cursors[1] = {corner};
         cursors[0].template seek<ROWS_AXIS, COLUMNS_AXIS>(a, top + row);
         cursors[0].template seek<COLUMNS_AXIS, RANK>(a, left + column);

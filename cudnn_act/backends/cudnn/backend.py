@@ -18,8 +18,8 @@ from cudnn_act.devices import cuda, gpu
 from cudnn_act.devices.base import Device
 from cudnn_act.errors import BackendUnavailableError
 from cudnn_act.formula.precision import Precision
-from cudnn_act.owner import Owner
-from cudnn_act.sizes import later
+from cudnn_act.support.owner import Owner
+from cudnn_act.support.sizes import later
 
 #: A descriptor, and the addresses of alpha and beta in ``y = alpha * f(x) + beta * y``.
 Scalars: TypeAlias = tuple[Owner[int], object, object]

@@ -10,7 +10,7 @@ from typing import Any
 
 from cudnn_act.backends import libraries
 from cudnn_act.errors import BackendUnavailableError, CudnnError
-from cudnn_act.locks import built_once
+from cudnn_act.support.caches import built_once
 
 DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2}
 NOT_PROPAGATE_NAN, PROPAGATE_NAN = 0, 1

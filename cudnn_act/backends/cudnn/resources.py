@@ -9,8 +9,8 @@ import threading
 from cudnn_act.backends.base import CUDNN_MODES
 from cudnn_act.backends.cudnn import library as binding
 from cudnn_act.backends.cudnn.library import library
-from cudnn_act.dtypes import DType
-from cudnn_act.owner import Owner
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.owner import Owner
 
 
 def _descriptor(kind: str, setter: str, *settings: object) -> Owner[int]:

@@ -11,9 +11,9 @@ from cudnn_act.backends.layout import Layout
 from cudnn_act.backends.opencl import driver, geometry
 from cudnn_act.backends.opencl.source import Module, module_of, print_module
 from cudnn_act.devices.opencl import Context, pyopencl
-from cudnn_act.dtypes import DType
-from cudnn_act.locks import built_once
-from cudnn_act.sizes import ceil_div, later
+from cudnn_act.support.caches import built_once
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import ceil_div, later
 
 
 @built_once(512)

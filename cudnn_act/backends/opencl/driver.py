@@ -11,7 +11,7 @@ import numpy as np
 
 from cudnn_act.devices.opencl import Context, ContextQueue, pyopencl
 from cudnn_act.errors import BackendUnavailableError, Error
-from cudnn_act.locks import built_once
+from cudnn_act.support.caches import built_once
 
 _INSTALL = "install your GPU vendor's OpenCL driver, " + (
     "which brings OpenCL.dll"

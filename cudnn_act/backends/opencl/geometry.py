@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cudnn_act.backends.base import Task
 from cudnn_act.backends.layout import Layout, Operand
 from cudnn_act.formula.precision import Precision
-from cudnn_act.sizes import ceil_div
+from cudnn_act.support.sizes import ceil_div
 
 #: Totals that fill a large GPU. A constant, so that ``parts`` depends on the layout alone.
 _ENOUGH_TOTALS = 1 << 17

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from cudnn_act.backends.base import Task
 from cudnn_act.backends.c_printer import print_statements, storage
-from cudnn_act.dtypes import DType
 from cudnn_act.formula.program import Program
+from cudnn_act.support.dtypes import DType
 
 
 class Module(NamedTuple):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch.fx import GraphModule
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.arrays.torch_internals import PRIVATE
 
 
 def backend(
@@ -43,7 +44,7 @@ def backend(
         _warn_of(mode)
     # Checkpointing calls a function twice, and both calls must save the same tensors. So equal
     # arguments must keep finding the same graph, even after a more general one has been compiled.
-    torch_internals.keep_graphs_in_order()
+    PRIVATE.reorder_graphs(False)
 
     inputs = module.graph.find_nodes(op="placeholder")
     graph = higher_order.replaced(module, map(torch_internals.is_module_state, inputs))

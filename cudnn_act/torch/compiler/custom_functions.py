@@ -28,7 +28,7 @@ _GRAD_MODE = frozenset(
 )
 
 
-class Options(NamedTuple):
+class ContextSettings(NamedTuple):
     """What the function told its ``ctx``, under Dynamo's names. Each index is a position."""
 
     #: Among the saved values. The others were set as attributes.
@@ -60,7 +60,7 @@ def follow_grad_mode(backward: Graph) -> None:
 
 
 def applying(
-    forward_graph: Callable[..., Any], backward_graph: Callable[..., Any], options: Options
+    forward_graph: Callable[..., Any], backward_graph: Callable[..., Any], options: ContextSettings
 ) -> Callable[..., Any]:
     """The forward graph gives the outputs and the saved values. The other takes dys and those."""
     # Dynamo traces a backward function with grad mode off, and notes no question about that. So

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from cudnn_act.memo import Memo
+from cudnn_act.support.caches import Memo
 from cudnn_act.torch.compiler import layouts
-from cudnn_act.torch.compiler.facts import example
 from cudnn_act.torch.compiler.launchers import Launcher
+from cudnn_act.torch.compiler.metadata import example
 from cudnn_act.torch.compiler.regions import Region
 from cudnn_act.torch.compiler.steps import LOG
 

@@ -21,8 +21,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.torch.compiler import custom_functions, modes, streams
-from cudnn_act.torch.compiler.facts import example
+from cudnn_act.torch.compiler.metadata import example
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -71,10 +72,10 @@ def replaced(module: GraphModule, is_state: Iterable[bool]) -> Graph:
     return graph
 
 
-def _refusal(node: Node, what: str) -> Exception:
+def _refusal(node: Node, what: str) -> Any:
     reason = f"the cudnn_act backend leaves a function to eager mode, because it has {what}"
     warnings.warn(f"{reason}\n{node.stack_trace or ''}".rstrip(), stacklevel=1)
-    return torch_internals.skipping(reason)
+    return PRIVATE.skip_frame(reason)
 
 
 def _call(node: Node, function: Function, args: Sequence[Any]) -> None:
@@ -136,7 +137,7 @@ def _nodes_within(module: GraphModule) -> Iterator[Node]:
 def _custom_function(node: Node, state: Collection[Node]) -> Function:
     if not custom_functions.ARE_TRACED_FAITHFULLY:
         raise _refusal(node, "an autograd.Function or a tensor's hook, which need torch 2.13")
-    if unknown := node.kwargs.keys() - custom_functions.Options._fields:
+    if unknown := node.kwargs.keys() - custom_functions.ContextSettings._fields:
         raise _refusal(node, f"an autograd.Function with {', '.join(unknown)}")
     forward, backward = map(_body, node.args[:2])
     backward_graph = replaced(backward, ())
@@ -144,7 +145,7 @@ def _custom_function(node: Node, state: Collection[Node]) -> Function:
     return custom_functions.applying(
         _runnable(forward, node.args[2:], state),
         modes.runnable(backward_graph, backward),
-        custom_functions.Options(**node.kwargs),  # type: ignore[arg-type]
+        custom_functions.ContextSettings(**node.kwargs),  # type: ignore[arg-type]
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.operation import Operation
 from cudnn_act.torch import dynamo
-from cudnn_act.torch.compiler.facts import hints
+from cudnn_act.torch.compiler.metadata import hints
 
 Launcher: TypeAlias = Callable[..., Any]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from cudnn_act.torch.compiler.facts import example, hint, hints, is_channels_last
+from cudnn_act.torch.compiler.metadata import example, hint, hints, is_channels_last
 
 
 class Order(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from cudnn_act.torch.compiler.facts import example, hint
+from cudnn_act.torch.compiler.metadata import example, hint
 
 #: Found in the name of each function by which Dynamo enters or leaves a mode.
 _NAMES = re.compile(

@@ -1,7 +1,7 @@
 """Finding the activations that a model spells out, however it orders their sums and products.
 
 Each has the form ``p(x) + q(x) * f(r)``, for polynomials ``p`` and ``q``, one function ``f``, and
-an ``r`` of the same form. So links are multiplied out into it, and the coefficients compared.
+an ``r`` of the same form. So statements are multiplied out into it, and the coefficients compared.
 """
 
 from __future__ import annotations
@@ -14,20 +14,20 @@ from typing import Any, NamedTuple
 
 from cudnn_act import ops
 from cudnn_act.op import Op
-from cudnn_act.torch import keys
-from cudnn_act.torch.compiler.calls import OWN
-from cudnn_act.torch.compiler.chain import Link, Ref
+from cudnn_act.torch.compiler.effects import OWN
+from cudnn_act.torch.compiler.region_formula import Ref, Statement
+from cudnn_act.torch.operators import key_for
 
 _FUNCTIONS = ("elu", "erf", "sigmoid", "softplus", "tanh")
 _MOST_TERMS = 4
 
 
-class _Form(NamedTuple):
+class _Polynomial(NamedTuple):
     #: Coefficients, by the powers of ``x`` and of the function's value.
     terms: dict[tuple[int, int], float]
-    function: tuple[str, _Form] | None = None
+    function: tuple[str, _Polynomial] | None = None
 
-    def agrees(self, other: _Form, tolerance: float) -> bool:
+    def agrees(self, other: _Polynomial, tolerance: float) -> bool:
         if self.terms.keys() != other.terms.keys():
             return False
         if self.function and other.function:
@@ -38,43 +38,45 @@ class _Form(NamedTuple):
         return all(math.isclose(a, b, rel_tol=tolerance) for a, b in pairs)
 
 
-_X = _Form({(1, 0): 1.0})
+_X = _Polynomial({(1, 0): 1.0})
 
 
-def _constant(number: float) -> _Form:
-    return _Form({(0, 0): number})
+def _constant(number: float) -> _Polynomial:
+    return _Polynomial({(0, 0): number})
 
 
-def _combined(a: _Form, b: _Form, terms: Sequence[tuple[tuple[int, int], float]]) -> _Form | None:
+def _combined(
+    a: _Polynomial, b: _Polynomial, terms: Sequence[tuple[tuple[int, int], float]]
+) -> _Polynomial | None:
     total: dict[tuple[int, int], float] = collections.defaultdict(float)
     for key, value in terms:
         total[key] += value
     if len(total) > _MOST_TERMS or (a.function and b.function and a.function != b.function):
         return None
-    return _Form(dict(total), a.function or b.function)
+    return _Polynomial(dict(total), a.function or b.function)
 
 
-def _product(a: _Form | None, b: _Form | None) -> _Form | None:
+def _product(a: _Polynomial | None, b: _Polynomial | None) -> _Polynomial | None:
     if a is None or b is None:
         return None
     pairs = [(m, n) for m in a.terms.items() for n in b.terms.items()]
     return _combined(a, b, [((i + k, j + n), u * v) for ((i, j), u), ((k, n), v) in pairs])
 
 
-def _form_of(link: Link, known: dict[int, _Form]) -> _Form | None:
-    def operand(given: object) -> _Form | None:
+def _polynomial_of(statement: Statement, known: dict[int, _Polynomial]) -> _Polynomial | None:
+    def operand(given: object) -> _Polynomial | None:
         if isinstance(given, Ref):
             return known.get(given.number)
         return _constant(given) if isinstance(given, int | float) else None
 
-    name, args = link.name, link.args
+    name, args = statement.name, statement.args
     if name == "elu" and args[1:] == (1.0,):
         args = args[:1]
     forms = [form for form in map(operand, args) if form is not None]
-    if link.kwargs or link.before or link.after or len(forms) != len(args):
+    if statement.kwargs or statement.before or statement.after or len(forms) != len(args):
         return None
     if name in _FUNCTIONS and len(forms) == 1:
-        return _Form({(0, 1): 1.0}, (name, forms[0]))
+        return _Polynomial({(0, 1): 1.0}, (name, forms[0]))
     if name == "square":
         return _product(forms[0], forms[0])
     if len(forms) != 2:
@@ -89,21 +91,21 @@ def _form_of(link: Link, known: dict[int, _Form]) -> _Form | None:
     return _product(a, b) if name == "mul" else None
 
 
-def _candidates(slope: float) -> list[tuple[_Form, Op, tuple[Any, ...]]]:
+def _candidates(slope: float) -> list[tuple[_Polynomial, Op, tuple[Any, ...]]]:
     """``slope`` is the coefficient of ``x`` in the function's argument."""
-    root, line = math.sqrt(2 / math.pi), _Form({(1, 0): slope})
+    root, line = math.sqrt(2 / math.pi), _Polynomial({(1, 0): slope})
     halves, gated = {(1, 0): 0.5, (1, 1): 0.5}, {(1, 1): 1.0}
-    cubic = _Form({(1, 0): root, (3, 0): root * 0.044715})
+    cubic = _Polynomial({(1, 0): root, (3, 0): root * 0.044715})
     return [
-        (_Form(halves, ("tanh", cubic)), ops.gelu, ("tanh",)),
-        (_Form(halves, ("erf", _Form({(1, 0): math.sqrt(0.5)}))), ops.gelu, ()),
-        (_Form(gated, ("sigmoid", _X)), ops.silu, ()),
-        (_Form(gated, ("sigmoid", _Form({(1, 0): 1.702}))), ops.quick_gelu, ()),
-        (_Form(gated, ("sigmoid", line)), ops.swish, (slope,)),
-        (_Form(gated, ("tanh", _Form({(0, 1): 1.0}, ("softplus", _X)))), ops.mish, ()),
+        (_Polynomial(halves, ("tanh", cubic)), ops.gelu, ("tanh",)),
+        (_Polynomial(halves, ("erf", _Polynomial({(1, 0): math.sqrt(0.5)}))), ops.gelu, ()),
+        (_Polynomial(gated, ("sigmoid", _X)), ops.silu, ()),
+        (_Polynomial(gated, ("sigmoid", _Polynomial({(1, 0): 1.702}))), ops.quick_gelu, ()),
+        (_Polynomial(gated, ("sigmoid", line)), ops.swish, (slope,)),
+        (_Polynomial(gated, ("tanh", _Polynomial({(0, 1): 1.0}, ("softplus", _X)))), ops.mish, ()),
         # With a negative factor, celu would take the other branch than elu.
         (
-            _Form({(0, 1): 1 / abs(slope)}, ("elu", _Form({(1, 0): abs(slope)}))),
+            _Polynomial({(0, 1): 1 / abs(slope)}, ("elu", _Polynomial({(1, 0): abs(slope)}))),
             ops.celu,
             (1 / slope,),
         ),
@@ -111,20 +113,20 @@ def _candidates(slope: float) -> list[tuple[_Form, Op, tuple[Any, ...]]]:
 
 
 def recovered(
-    links: Sequence[Link], arguments: int, tolerance: float
-) -> tuple[list[Link], list[str]]:
-    """The links, with the op in place of the last link of each pattern, and those ops' names."""
-    found, names = list(links), []
-    for x in range(arguments + len(links)):
+    statements: Sequence[Statement], arguments: int, tolerance: float
+) -> tuple[list[Statement], list[str]]:
+    """Replace the last statement of each pattern by its op. Also gives the names of those ops."""
+    found, names = list(statements), []
+    for x in range(arguments + len(statements)):
         known = {x: _X}
-        for number, link in enumerate(links, arguments):
-            if number <= x or (form := _form_of(link, known)) is None:
+        for number, statement in enumerate(statements, arguments):
+            if number <= x or (form := _polynomial_of(statement, known)) is None:
                 continue
             known[number] = form
-            if form.function and link.name not in _FUNCTIONS:
+            if form.function and statement.name not in _FUNCTIONS:
                 for pattern, op, rest in _candidates(form.function[1].terms.get((1, 0)) or 1.0):
                     if form.agrees(pattern, tolerance):
-                        found[number - arguments] = Link(OWN, (keys.of(op), Ref(x), *rest), {})
+                        found[number - arguments] = Statement(OWN, (key_for(op), Ref(x), *rest), {})
                         names.append(op.__name__)
                         break
     return found, names

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Node
 
-from cudnn_act.torch.compiler.calls import Effect
-from cudnn_act.torch.compiler.facts import example, laid_out_alike
+from cudnn_act.torch.compiler.effects import Effect
+from cudnn_act.torch.compiler.metadata import example, laid_out_alike
 from cudnn_act.torch.compiler.steps import Analysis, Step
 
 #: Compile time grows faster than a kernel's length, and a gradient has two operands per tensor.

@@ -16,14 +16,12 @@ from cudnn_act.calls.arguments import Abstract
 from cudnn_act.calls.call import dense_like
 from cudnn_act.calls.operation import Operation
 from cudnn_act.devices.base import HOST
-from cudnn_act.dtypes import DType
-from cudnn_act.memo import Memo
-from cudnn_act.ops.define import definition_of
-from cudnn_act.torch import keys
-from cudnn_act.torch.compiler import gains, guards, launchers, layouts, patterns
-from cudnn_act.torch.compiler.calls import OWN, Effect, call_of
-from cudnn_act.torch.compiler.chain import Chain, Link, Ref
-from cudnn_act.torch.compiler.facts import (
+from cudnn_act.ops.define import FROM_RESULT, definition_of
+from cudnn_act.support.caches import Memo
+from cudnn_act.support.dtypes import DType
+from cudnn_act.torch.compiler import cost_model, guards, launchers, layouts, patterns
+from cudnn_act.torch.compiler.effects import OWN, Effect, call_of
+from cudnn_act.torch.compiler.metadata import (
     elements,
     example,
     has_strides,
@@ -33,13 +31,13 @@ from cudnn_act.torch.compiler.facts import (
     same_shape,
     storage,
 )
+from cudnn_act.torch.compiler.region_formula import Ref, RegionFormula, Statement
 from cudnn_act.torch.compiler.regions import Region, regions
 from cudnn_act.torch.compiler.steps import LOG, Analysis, Step
+from cudnn_act.torch.operators import key_for
 
 #: From this many elements on, writing over a dead input is faster than allocating.
 _WORTH_REUSING = 1 << 14
-#: The activations for which torch saves the result, and whose kernel gains even alone.
-_FROM_RESULT = ("celu", "elu", "selu", "sigmoid", "tanh")
 #: On a CPU, torch rounds a number to the tensor's dtype before it does these.
 _ROUNDING_NUMBERS = ("add", "sub", "rsub", "pow")
 
@@ -86,7 +84,7 @@ class _Planner:
         for region in candidates:
             if not region.results or [step.call.name for step in region.computed] == [OWN]:
                 continue
-            if gains.least_elements(region) == math.inf:
+            if cost_model.least_elements(region) == math.inf:
                 LOG.info("left %s: too small to gain", region)
             elif isinstance(found := self._replacement(region), Replacement):
                 yield found
@@ -96,9 +94,10 @@ class _Planner:
 
     def _replacement(self, region: Region) -> Replacement | str:
         step = region.steps[0]
-        if len(region.steps) == 1 and region.needs_gradient and gains.saves_its_result(step):
+        is_alone = len(region.steps) == 1 and region.needs_gradient
+        if is_alone and step.row.saves.is_result(step.call.in_place):
             return _saving_the_result(region, step)
-        if objection := gains.objection_of_autograd(region, self._weights):
+        if objection := cost_model.objection_of_autograd(region, self._weights):
             return objection
         reused = self._dead_input(region)
         largest = sorted(region.tensors, key=elements, reverse=True)
@@ -158,16 +157,16 @@ class _Planner:
         refs = {node: Ref(n) for n, node in enumerate([*args, *(s.node for s in region.computed)])}
         refs |= {step.node: refs[region.original(step.node)] for step in region.steps}
         wide = any(step.dtype is torch.float64 for step in region.steps)
-        links = [self._link(step, refs) for step in region.computed]
-        links, found = patterns.recovered(links, len(args), 1e-15 if wide else 1e-7)
+        statements = [self._statement(step, refs) for step in region.computed]
+        statements, found = patterns.recovered(statements, len(args), 1e-15 if wide else 1e-7)
         results = [(refs[node], _abstract(node).dtype) for node in region.results]
         leading = sum(example(node).is_floating_point() for node in args[: args.index(first)])
-        key = repr(details := (len(args), links, results, leading))
+        key = repr(details := (len(args), statements, results, leading))
         if key not in _OPERATIONS:
-            _OPERATIONS.remember(key, _of_chain(*details))
+            _OPERATIONS.remember(key, _of_formula(*details))
         return _OPERATIONS[key], found
 
-    def _link(self, step: Step, refs: dict[Node, Ref]) -> Link:
+    def _statement(self, step: Step, refs: dict[Node, Ref]) -> Statement:
         name, args, kwargs = step.call[:3]
         dtype = DType(str(step.dtype).removeprefix("torch."))
         narrow = dtype if dtype.size == 2 else None
@@ -177,7 +176,7 @@ class _Planner:
         before = narrow if step.row.is_exact or also else None
         after = narrow if is_eager or name == "cast" else None
         given = {key: refs[v] if isinstance(v, Node) else v for key, v in kwargs.items()}
-        return Link(
+        return Statement(
             name,
             tuple(refs[v] if isinstance(v, Node) else v for v in args),
             given,
@@ -212,7 +211,7 @@ class _Planner:
 
 def _saving_the_result(region: Region, step: Step) -> Replacement | str:
     name, args, kwargs = step.call[:3]
-    if name not in _FROM_RESULT or args[:1] != tuple(step.tensors):
+    if name not in FROM_RESULT or args[:1] != tuple(step.tensors):
         return "it would save more for the backward pass than torch does"
     op = getattr(ops, name)
     values = definition_of(op).arguments(args, kwargs)
@@ -220,7 +219,7 @@ def _saving_the_result(region: Region, step: Step) -> Replacement | str:
         return "its result does not determine its gradient"
     if not _sets_order(step.tensors[0], region):
         return "its result would not have the strides that torch gives it"
-    kernel = launchers.saving_result(keys.of(op), step.call.in_place, name, values[1:])
+    kernel = launchers.saving_result(key_for(op), step.call.in_place, name, values[1:])
     return _guarded(region, kernel, step.tensors, ["saving its result"])
 
 
@@ -249,12 +248,12 @@ def _guarded(
         region.constants,
         results,
         math.prod(example(region.last).shape),
-        gains.least_elements(region),
+        cost_model.least_elements(region),
     )
 
 
-def _of_chain(*details: Any) -> Operation:
-    return Operation(Chain(*details), (_of_chain, details))
+def _of_formula(*details: Any) -> Operation:
+    return Operation(RegionFormula(*details), (_of_formula, details))
 
 
 def _abstract(node: Node) -> Abstract:

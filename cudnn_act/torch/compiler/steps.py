@@ -14,8 +14,8 @@ from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.torch.compiler import layouts
-from cudnn_act.torch.compiler.calls import CASTS, OWN, Call, Effect, call_of, effect_of
-from cudnn_act.torch.compiler.facts import example, holds_a_number, is_dense, storage
+from cudnn_act.torch.compiler.effects import CASTS, OWN, Effect, NodeCall, call_of, effect_of
+from cudnn_act.torch.compiler.metadata import example, holds_a_number, is_dense, storage
 from cudnn_act.torch.functions import CONDITIONS, FROM_TORCH, Row, Saves
 from cudnn_act.torch.tensors import FLOATS
 
@@ -35,7 +35,7 @@ class Step:
     """An elementwise node."""
 
     node: Node
-    call: Call
+    call: NodeCall
     row: Row
     #: The nodes of its tensors, and those of its symbolic numbers.
     tensors: list[Node]
@@ -130,9 +130,9 @@ class Analysis:
         target.replace_all_uses_with(writer, lambda user: self.position[user] > place)
         return True
 
-    def _step(self, node: Node, call: Call) -> Step | None:
+    def _step(self, node: Node, call: NodeCall) -> Step | None:
         if call.name in CASTS and call.args and not _has_options(call):
-            call, row = Call("cast", call.args[:1], {}), _CAST
+            call, row = NodeCall("cast", call.args[:1], {}), _CAST
         elif call.name == OWN:
             row = Row(_CAST.formula, Saves.RESULT if call.saves_result else Saves.INPUTS)
         elif call.name in FROM_TORCH and not _is_training(call):
@@ -161,7 +161,7 @@ class Analysis:
             dtype = torch.result_type(operands[0], operands[-1])
         return Step(node, call, row, tensors, numbers, dtype)
 
-    def _objection(self, node: Node, call: Call, tensors: list[Node]) -> str | None:
+    def _objection(self, node: Node, call: NodeCall, tensors: list[Node]) -> str | None:
         every = [node, *tensors]
         if not tensors or not all(map(is_dense, every)):
             return "not all of its tensors are plain floats or conditions on a device with kernels"
@@ -182,7 +182,7 @@ class Analysis:
         return _irregularity(call, dtype, tensors)
 
 
-def _irregularity(call: Call, dtype: torch.dtype, tensors: list[Node]) -> str | None:
+def _irregularity(call: NodeCall, dtype: torch.dtype, tensors: list[Node]) -> str | None:
     """What torch's own kernel refuses or reads in its own way, though example values pass."""
     given, values = (*call.args, *call.kwargs.values()), list(map(example, tensors))
     if any(
@@ -206,7 +206,7 @@ def _irregularity(call: Call, dtype: torch.dtype, tensors: list[Node]) -> str | 
     return None
 
 
-def _binds(row: Row, call: Call) -> bool:
+def _binds(row: Row, call: NodeCall) -> bool:
     try:
         inspect.signature(row.formula).bind(*call.args, **call.kwargs)
     except TypeError:
@@ -214,17 +214,17 @@ def _binds(row: Row, call: Call) -> bool:
     return True
 
 
-def _is_training(call: Call) -> bool:
+def _is_training(call: NodeCall) -> bool:
     return call.name == "batch_norm" and call.argument(5, "training", False) is not False
 
 
-def _has_options(cast: Call) -> bool:
+def _has_options(cast: NodeCall) -> bool:
     """Whether it is given more than a dtype and a device, such as ``copy=True``."""
     is_flag = (isinstance(each, bool | torch.memory_format) for each in cast.args)
     return any(is_flag) or not cast.kwargs.keys() <= {"dtype", "device", "other"}
 
 
-def _is_idle_dropout(call: Call) -> bool:
+def _is_idle_dropout(call: NodeCall) -> bool:
     """Models are full of dropouts that return their input, and each would split a kernel."""
     given = call.args[0] if call.name == "dropout" and call.args else None
     if not (isinstance(given, Node) and is_dense(given)):

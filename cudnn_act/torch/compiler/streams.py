@@ -14,6 +14,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.torch.compiler.modes import add_input
 
 
@@ -62,7 +63,7 @@ def insert_switches(graph: Graph) -> bool:
 def switch_stream(scope: contextlib.ExitStack, index: int | None, *held: object) -> None:
     scope.close()
     if index is not None:
-        scope.enter_context(torch_internals.object_of_graph(index))
+        scope.enter_context(PRIVATE.object_of_graph(index))
 
 
 def scoped(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from cudnn_act.memo import Memo
+from cudnn_act.support.caches import Memo
 from cudnn_act.torch.compiler import modes
-from cudnn_act.torch.compiler.facts import example, hint
+from cudnn_act.torch.compiler.metadata import example, hint
 from cudnn_act.torch.compiler.rewriting import Replacement
 from cudnn_act.torch.compiler.steps import LOG
 

@@ -1,0 +1,137 @@
+"""The one primitive that stands for every op, and its rule for each of JAX's transforms.
+
+A call is first reduced to plain broadcasting. Its batching rule then only adds an axis in front.
+Its derivative is the same primitive for the op's tangent, and its transpose that for the pullback.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, xla
+
+from cudnn_act.arrays.jax_arrays import borrowed, is_sharded
+from cudnn_act.calls.derived import Pullback, Tangent
+from cudnn_act.calls.operation import Operation, Values
+from cudnn_act.frameworks.broadcasting import Broadcasting, batches_first, summed_to
+from cudnn_act.frameworks.jax import lowering
+from cudnn_act.frameworks.jax.types import JAX, as_gradient, result_type, varying_alike
+from cudnn_act.frameworks.template import CallTemplate, Hole
+
+
+@dataclass(unsafe_hash=True, repr=False)
+class _Parameter(CallTemplate):
+    """The primitive's one parameter. JAX compiles calls with equal parameters only once."""
+
+    #: The arguments as text, which tells apart values that compare equal, such as 0.0 and -0.0.
+    spelling: str = ""
+
+    def places(self, arrays: Sequence[object], otherwise: object) -> Values:
+        """One value per argument: the next of ``arrays`` for an array, and else ``otherwise``."""
+        remaining = iter(arrays)
+        return tuple(next(remaining) if v is Hole.ARRAY else otherwise for v in self.arguments)
+
+    def __repr__(self) -> str:
+        return self.operation.name
+
+
+def bind(operation: Operation, values: Values, backend: str | None) -> list[Any]:
+    """The results of a call whose arrays are all JAX's."""
+    reduced = Broadcasting(JAX, operation, values)
+    operation.check(JAX.abstracted(values))  # or a bad number would only fail inside XLA
+    template = tuple(Hole.ARRAY if isinstance(v, jax.Array) else v for v in reduced.values)
+    arrays = [value for value in reduced.values if isinstance(value, jax.Array)]
+    call = _Parameter(
+        reduced.operation, template, backend, (), reduced.trace.is_tuple, repr(template)
+    )
+    return _apply(arrays, call)
+
+
+def _apply(arrays: Sequence[object], call: _Parameter) -> list[Any]:
+    return list(_PRIMITIVE.bind(*varying_alike(arrays), call=call))
+
+
+def _as_arrays(given: Sequence[object]) -> list[jax.Array]:
+    """JAX hands a constant to a rule as a NumPy array or a number."""
+    return list(map(jnp.asarray, given))
+
+
+def _at_once(*given: object, call: _Parameter) -> list[object]:
+    arrays = _as_arrays(given)
+    if any(map(is_sharded, arrays)):  # compile the call by itself, as JAX does with its own ops
+        return list(xla.apply_primitive(_PRIMITIVE, *arrays, call=call))
+    return list(call.run(call.fill(arrays)))
+
+
+def _abstract(*arrays: object, call: _Parameter) -> list[Any]:
+    trace, shape, _ = call.operation.infer(JAX.abstracted(call.fill(arrays)))
+    for dtype in trace.dtypes:
+        if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
+            raise TypeError(f"{call} gives {dtype}, for which JAX needs jax_enable_x64")
+    result = result_type(call.operation.name, shape, arrays)
+    return [result.update(dtype=dtype.numpy) for dtype in trace.dtypes]
+
+
+def _lower(context: Any, *operands: Any, call: _Parameter) -> Any:
+    return lowering.lower(context, operands, functools.partial(_run, call))
+
+
+def _run(call: _Parameter, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+    with borrowed(context, [*inputs, *outputs]) as buffers:
+        call.run(call.fill(buffers), buffers[len(inputs) :])
+
+
+def _tangents(primals: Sequence[Any], rates: Sequence[Any], *, call: _Parameter) -> Any:
+    results, values = _PRIMITIVE.bind(*primals, call=call), call.fill(_as_arrays(primals))
+    kept = tuple(n for n, each in enumerate(results) if jnp.issubdtype(each.dtype, np.floating))
+    known = [None if isinstance(rate, ad.Zero) else jnp.asarray(rate) for rate in rates]
+    tangent = call.operation.derived(Tangent, kept if call.is_tuple else None)
+    moved = iter(bind(tangent, values + call.places(known, None), call.backend) if kept else ())
+    return results, [
+        next(moved) if n in kept else ad.Zero(jax.typeof(each).to_tangent_aval())
+        for n, each in enumerate(results)
+    ]
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, call: _Parameter) -> list[Any]:
+    """JAX asks this of a call that is linear in some arrays. Their values then do not matter."""
+    linear = [ad.is_undefined_primal(array) for array in arrays]
+    kept = tuple(n for n, each in enumerate(cotangents) if not isinstance(each, ad.Zero))
+    if not kept:
+        return [None] * len(arrays)
+    flags = call.places(linear, False)
+    pullback = call.operation.derived(
+        Pullback, kept, tuple(n for n, flag in enumerate(flags) if flag)
+    )
+    known = [
+        JAX.blank(a.aval) if flag else jnp.asarray(a)
+        for a, flag in zip(arrays, linear, strict=True)
+    ]
+    dys = tuple(jnp.asarray(cotangents[n]) for n in kept)
+    shares = iter(bind(pullback, call.fill(known) + dys, call.backend))
+    return [
+        as_gradient(summed_to(next(shares), a.aval.shape), a.aval) if flag else None
+        for a, flag in zip(arrays, linear, strict=True)
+    ]
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: _Parameter) -> Any:
+    results = _apply(batches_first(JAX, _as_arrays(arrays), axes), call)
+    return results, [0] * len(results)
+
+
+_PRIMITIVE = Primitive("cudnn_act")
+_PRIMITIVE.multiple_results = True
+_PRIMITIVE.def_impl(_at_once)
+_PRIMITIVE.def_abstract_eval(_abstract)
+lowering.register(_PRIMITIVE, _lower)
+ad.primitive_jvps[_PRIMITIVE] = _tangents
+ad.primitive_transposes[_PRIMITIVE] = _transpose
+batching.primitive_batchers[_PRIMITIVE] = _batch

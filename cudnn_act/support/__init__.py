@@ -1,0 +1,1 @@
+"""What every layer uses: dtypes, sizes, caches and the owner of foreign handles."""

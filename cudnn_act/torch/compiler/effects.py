@@ -1,0 +1,134 @@
+"""Which of torch's functions a node calls, and what is known about its effects.
+
+Only what is listed here is trusted. Any other node may write to any tensor or change any mode.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import operator
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.nn import functional
+
+from cudnn_act.arrays.torch_internals import PRIVATE
+from cudnn_act.torch import dynamo
+from cudnn_act.torch.compiler.metadata import example, holds_a_number
+from cudnn_act.torch.functions import FROM_TORCH, SYNONYMS
+from cudnn_act.torch.tensors import SYMBOLIC
+
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+#: The name of a call of one of this library's own ops, whose first argument is its key.
+OWN = "own"
+
+
+class Effect(enum.Enum):
+    #: Reads nothing but sizes.
+    QUERY = enum.auto()
+    #: Gives new memory, and keeps no hold on its arguments but for autograd.
+    FRESH = enum.auto()
+    #: Gives new memory, and may update an argument, as batch norm does its statistics.
+    UPDATING = enum.auto()
+    #: Writes nothing, but what it gives may be its argument's memory.
+    VIEW = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+_EFFECTS = {
+    Effect.QUERY: "size dim numel stride sym_float sym_int",
+    Effect.FRESH: f"""{OWN} linear matmul mm bmm addmm baddbmm scaled_dot_product_attention
+        conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm rms_norm
+        group_norm normalize softmax log_softmax max_pool1d max_pool2d max_pool3d avg_pool1d
+        avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+        interpolate pad sum mean var std amax amin argmax topk sort norm cumsum cat concat stack
+        clone repeat gather index_select roll flip tril triu outer glu arange zeros ones full
+        zeros_like ones_like full_like empty_like new_zeros new_ones new_full tensor rand randn
+        rand_like randn_like item floordiv mod""",
+    Effect.UPDATING: "batch_norm instance_norm embedding",
+    Effect.VIEW: f"""{" ".join(CASTS)} view view_as reshape reshape_as flatten unflatten contiguous
+        permute transpose t movedim squeeze unsqueeze expand expand_as narrow select chunk split
+        unbind tensor_split long int bool getitem getattr detach einsum dropout""",
+}
+_BY_NAME = dict.fromkeys(FROM_TORCH, Effect.FRESH) | {
+    name: effect for effect, names in _EFFECTS.items() for name in names.split()
+}
+
+
+def _spellings(name: str) -> dict[object, tuple[str, bool]]:
+    """Each target by which a node can call it, with its usual name and whether that is in place."""
+    usual, found = SYNONYMS.get(name, name), dict[object, tuple[str, bool]]()
+    for spelled, in_place in ((name, False), (f"{name}_", True)):
+        found[spelled] = usual, in_place  # a method
+        for module in (torch, functional, torch.special, PRIVATE.nn):
+            if callable(function := getattr(module, spelled, None)):
+                found[function] = usual, in_place
+    for spelled, in_place in ((name, False), (f"{name}_", False), (f"i{name}", True)):
+        if function := getattr(operator, spelled, None):
+            found[function] = usual, in_place
+    return found
+
+
+_TARGETS = {t: row for name in (*_BY_NAME, *SYNONYMS) for t, row in _spellings(name).items()}
+_TARGETS |= {
+    abs: ("abs", False),
+    slice: ("getitem", False),
+    getattr: ("getattr", False),
+    dynamo.op_node: (OWN, False),
+}
+del _TARGETS[torch.batch_norm]  # whose parameters are in another order than those of the table
+
+
+class NodeCall(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    in_place: bool = False
+    #: For a twin, whether it saves its result.
+    saves_result: bool = False
+
+    def argument(self, position: int, name: str, default: object = None) -> Any:
+        return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.UNKNOWN if self.in_place else _BY_NAME[self.name]
+
+
+def call_of(node: Node) -> NodeCall | None:
+    """None if it is none of the functions that are known."""
+    args, kwargs = node.args, dict(node.kwargs)
+    if node.target is dynamo.activation_node:
+        key, in_place, mode, *values = args
+        return NodeCall(OWN, (key, *values), {}, bool(in_place), mode is not None)
+    if node.op not in ("call_function", "call_method") or kwargs.pop("out", None) is not None:
+        return None
+    if (found := _TARGETS.get(node.target)) is None:
+        return None
+    name, in_place = found
+    if isinstance(node.target, types.FunctionType) and name != OWN:
+        bound = inspect.signature(node.target).bind(*args, **kwargs)
+        in_place = bool(bound.arguments.pop("inplace", in_place))
+        if bound.arguments.pop("out", None) is not None:
+            return None
+        args, kwargs = bound.args, bound.kwargs
+    if not args and "input" in kwargs:
+        args = (kwargs.pop("input"),)
+    if in_place and args and holds_a_number(args[0]):
+        in_place = False  # `size *= tensor` writes to nothing
+    if name == "where" and node.op == "call_method" and len(args) > 1:
+        args = (args[1], args[0], *args[2:])
+    return NodeCall(name, args, kwargs, in_place)
+
+
+def effect_of(node: Node) -> Effect:
+    if node.op in ("placeholder", "get_attr"):
+        return Effect.VIEW
+    inputs = node.all_input_nodes
+    if isinstance(example(node), SYMBOLIC) and inputs and all(map(holds_a_number, inputs)):
+        return Effect.QUERY  # arithmetic on sizes, which a graph for fixed sizes would not have
+    call = call_of(node)
+    return call.effect if call else Effect.UNKNOWN

@@ -1,0 +1,83 @@
+"""What Dynamo's example values tell about a node. Nothing here adds a guard to the graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from cudnn_act.arrays import torch_internals
+from cudnn_act.torch.tensors import FLOATS, SYMBOLIC, has_kernels
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def holds_a_number(given: object) -> bool:
+    """Whether a node's argument is a number, which may be symbolic, and not a tensor."""
+    return isinstance(example(given) if isinstance(given, Node) else given, (*SYMBOLIC, int, float))
+
+
+def hint(size: Any) -> Any:
+    """A size as it is in the call that is being compiled. None if it depends on data."""
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(map(hint, sizes))
+
+
+def elements(node: Node) -> int:
+    return math.prod(hints(example(node).shape))
+
+
+def storage(node: Node) -> object | None:
+    """The memory of a plain tensor, which its views share. None for all else."""
+    value = example(node)
+    is_plain = torch_internals.is_fake(value) and value.layout is torch.strided
+    return value.untyped_storage() if is_plain and not value.is_nested else None
+
+
+def is_dense(node: Node) -> bool:
+    """Whether it is a tensor of floats or conditions that a kernel can take as it is."""
+    value = example(node)
+    return (
+        storage(node) is not None
+        and value.dtype in (*FLOATS, torch.bool)
+        and has_kernels(value.device)
+        and None not in hints((*value.shape, *value.stride()))
+    )
+
+
+def same_shape(a: Tensor, b: Tensor) -> bool:
+    sizes = zip(a.shape, b.shape, strict=False)
+    return a.ndim == b.ndim and all(statically_known_true(m == n) for m, n in sizes)
+
+
+def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """That of an axis of length 1 only matters where torch tells channels_last by it."""
+    shape, own = hints(tensor.shape), hints(tensor.stride())
+    is_alike = all(a == b or n == 1 for n, a, b in zip(shape, own, strides, strict=True))
+    return is_alike and is_channels_last(shape, own) == is_channels_last(shape, strides)
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether torch takes it for channels_last, and so gives that order to its convolution."""
+    if len(shape) not in (4, 5) or not strides[1] or 0 in shape:
+        return False
+    least = 0
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
+
+
+def laid_out_alike(a: Tensor, b: Tensor) -> bool:
+    return same_shape(a, b) and has_strides(a, hints(b.stride()))

@@ -1,0 +1,78 @@
+"""The frontend of tensors that are more than memory.
+
+Several of torch's layers may wrap a tensor at once. The outermost is handled first, by one of four
+modules, which unwraps it and calls the operation again. From the outside in:
+
+- ``exporting``: under export, torch's own ops stand in for the kernel.
+- ``transforms``: a batch, or a tensor under a transform of ``torch.func``.
+- ``autograd``: a tensor that autograd tracks gets a node.
+- ``operators``: for a tensor without memory, the compiler records an operator.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudnn_act.arrays import torch_internals
+from cudnn_act.arrays.torch_internals import PRIVATE
+from cudnn_act.arrays.torch_tensors import is_tracked
+from cudnn_act.calls.operation import Operation, Options, Values, Wrt
+from cudnn_act.frameworks.broadcasting import Broadcasting
+from cudnn_act.torch import autograd, exporting, operators, transforms
+from cudnn_act.torch.tensors import TENSORS, as_tensors, check_devices
+
+ARRAYS = "tensors that have no memory or require grad; pass tensor.detach(), or use torch.no_grad()"
+
+
+def forward(operation: Operation, values: Values, options: Options) -> object:
+    layer = _outermost(values, options)
+    if layer is autograd:
+        return autograd.forward(operation, values, options)
+    return layer.forward(operation, as_tensors(values), options.backend)
+
+
+def backward(operation: Operation, dy: Any, values: Values, wrt: Wrt, options: Options) -> object:
+    is_tuple = isinstance(dy, tuple | list) and TENSORS.trace(operation, values).is_tuple
+    dys = tuple(dy) if is_tuple else (dy,)
+    layer = _outermost(dys + values, options)
+    if layer is autograd:
+        return autograd.backward(operation, dys, is_tuple, values, wrt, options)
+    both = as_tensors(dys + values)
+    dys, values = both[: len(dys)], both[len(dys) :]
+    call = Broadcasting(TENSORS, operation, values)
+    if layer is operators:
+        names = tuple(operation.names[n] for n in call.targets(dys, is_tuple, wrt))
+        found = operators.backward(operation, dys, is_tuple, values, names, options.backend)
+        return found if isinstance(wrt, tuple) else found[0]
+    return call.backward(dys, is_tuple, wrt)
+
+
+def _outermost(values: Values, options: Options) -> Any:
+    layer: Any = operators
+    if (out := options.out) is not None:
+        values += tuple(out) if isinstance(out, tuple | list) else (out,)
+    for value in values:
+        if isinstance(value, Tensor):
+            if not PRIVATE.has_storage(value):
+                layer = transforms
+                break
+            if is_tracked(value):
+                layer = autograd
+    if torch_internals.is_watched():
+        if torch.compiler.is_exporting() or PRIVATE.is_tracing():
+            layer = exporting
+        elif PRIVATE.is_transforming():
+            layer = transforms
+    if layer is autograd and options.out is not None:
+        raise ValueError(f"out= cannot be used with {ARRAYS}")
+    if layer is not autograd and not (options.out is None and options.stream is None):
+        raise TypeError(
+            "out= and stream= cannot be used with tensors that have no memory, as on the meta "
+            "device and under torch's tracers and transforms"
+        )
+    if layer is not autograd:  # its node calls the operation again, which checks them
+        check_devices(values)
+    return layer

@@ -1,0 +1,107 @@
+"""The frameworks, as fixtures, so that a missing one skips its tests and no others."""
+
+import contextlib
+import functools
+import logging
+import os
+
+import pytest
+
+# JAX would otherwise take most of a GPU's memory, and leave little for CuPy and torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests of sharding need four CPU devices. XLA reads this when the first array is made.
+os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
+
+
+@pytest.fixture(scope="session")
+def torch(need):
+    return need("torch")
+
+
+@pytest.fixture(scope="session")
+def twins(torch, need):
+    return need("cudnn_act.torch")
+
+
+@pytest.fixture
+def torchscript(torch):
+    """`torch.jit`, if it still has TorchScript."""
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip(f"torch {torch.__version__} has no TorchScript")
+    return torch.jit
+
+
+@pytest.fixture(scope="session")
+def torch_gpu(torch):
+    if not torch.cuda.is_available():
+        pytest.skip(f"torch {torch.__version__} has no usable CUDA build")
+    torch.cuda.init()
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, torch):
+    """Each of torch's devices."""
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("torch_gpu")
+
+
+@pytest.fixture
+def randn(torch, device):
+    """Seeded tensors on `device`, with a different draw at each call."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape, dtype=torch.float32, grad=False):
+        values = 2 * torch.randn(shape, generator=generator, dtype=torch.float64)
+        return values.to(device, dtype).requires_grad_(grad)
+
+    return draw
+
+
+@pytest.fixture
+def compiled(torch):
+    """`torch.compile` without the code generator, which takes seconds for each graph."""
+    torch.compiler.reset()
+    return lambda function, **options: torch.compile(function, backend="aot_eager", **options)
+
+
+@pytest.fixture
+def usual(torch, twins, caplog):
+    """`torch.compile` with the backend, as users have it."""
+    caplog.set_level(logging.INFO, "cudnn_act")
+    torch.compiler.reset()
+    return functools.partial(torch.compile, backend="cudnn_act")
+
+
+@pytest.fixture
+def without_thresholds(need, monkeypatch):
+    """A context in which nothing but a lone cheap op is too small for the backend."""
+
+    @contextlib.contextmanager
+    def context():
+        with monkeypatch.context() as patch:
+            for name in ("_OURS", "_OURS_WITH_AUTOGRAD"):
+                patch.setattr(need("cudnn_act.torch.compiler.cost_model"), name, 0)
+            patch.setattr(need("cudnn_act.torch.compiler.rewriting"), "_WORTH_REUSING", 0)
+            yield
+
+    return context
+
+
+@pytest.fixture
+def fast(usual, without_thresholds):
+    """`usual` for small tensors, and without graph breaks."""
+    with without_thresholds():
+        yield functools.partial(usual, fullgraph=True)
+
+
+@pytest.fixture(scope="session")
+def jax(need):
+    return need("jax")
+
+
+@pytest.fixture(scope="session")
+def jax_gpu(jax):
+    try:
+        return jax.devices("cuda")[0]
+    except RuntimeError as error:
+        return pytest.skip(f"JAX has no usable CUDA build: {error}")

@@ -1,0 +1,323 @@
+"""`make gpu-report`, `make gpu-publish` and `--require-gpu`, where there is no GPU."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+from testkit.helpers import ROOT
+from tools.gpu_report import publish, record, sections, suites
+from tools.gpu_report.process import Setting
+from tools.gpu_report.stages import STAGES
+from tools.gpu_report.summary import summary
+
+pytestmark = pytest.mark.report
+
+#: Makes the packages that a GPU machine is likely to lack look as if they were not installed.
+HIDE = """
+import sys
+from importlib.machinery import PathFinder
+
+class Without(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        if name not in ("platformdirs", "dask", "distributed", "pyopencl"):
+            return super().find_spec(name, path, target)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Without
+"""
+
+
+def run(*command, **variables):
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **variables}
+    return subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
+
+
+def make_report(folder, *options, **variables):
+    command = ("make", "gpu-report", f"OUT={folder}", f"PYTHON={sys.executable}")
+    return run(*command, *options, **variables)
+
+
+@pytest.fixture
+def setting(tmp_path):
+    return Setting(True, tmp_path, time.monotonic() + 300)
+
+
+def test_requiring_a_gpu_turns_the_skip_into_a_failure():
+    command = (sys.executable, "-m", "pytest", "-q", "-m", "multi_gpu", "tests/api/test_streams.py")
+    skipping, requiring = run(*command), run(*command, "--require-gpu")
+    assert (skipping.returncode, requiring.returncode) == (0, 1)
+    assert "skipped" in skipping.stdout
+    assert "needs an NVIDIA GPU" in requiring.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [((), "there is no NVIDIA GPU"), (("STAGES=smok",), "no stage is named smok; choose from")],
+)
+def test_a_report_that_cannot_start_writes_nothing(tmp_path, options, complaint):
+    assert complaint in make_report(tmp_path, *options).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_process_that_hangs_is_cut_short_and_its_output_kept(tmp_path):
+    hang = "trap '' INT; echo so far; sleep 999"
+    ended = Setting(True, tmp_path, time.monotonic() + 2).run(["sh", "-c", hang])
+    assert ended.cut_short
+    assert "so far" in ended.output
+
+
+FATES = """
+    import os, signal, pytest
+
+    @pytest.fixture
+    def spoiled():
+        yield
+        raise OSError("in teardown")
+
+    def test_passes(): pass
+    def test_fails(): assert 1 == 2
+    def test_fails_late(spoiled): pass
+    def test_skips(): pytest.skip("no such thing")
+    def test_stops(): os.kill(os.getpid(), signal.{})
+    def test_comes_after(): pass
+"""
+
+
+def fates(setting, source, *arguments):
+    (setting.scratch / "test_it.py").write_text(textwrap.dedent(source))
+    arguments = [f"--rootdir={setting.scratch}", *arguments, str(setting.scratch)]
+    result = suites.run_pytest("it", setting, arguments)
+    found = result["tests"]["it"].items()
+    return result, {
+        name.rpartition(":")[2]: (fate, tests[name]) for fate, tests in found for name in tests
+    }
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+def test_each_collected_test_has_one_fate(setting, stop):
+    (setting.scratch / "test_broken.py").write_text("import no_such_module")
+    result, found = fates(setting, FATES.format(stop))
+    assert {name: (fate, text.partition("\n")[0]) for name, (fate, text) in found.items()} == {
+        "test_broken.py": ("failed", "ModuleNotFoundError: No module named 'no_such_module'"),
+        "test_passes": ("passed", ""),
+        "test_fails": ("failed", "assert 1 == 2"),
+        "test_fails_late": ("failed", "OSError: in teardown"),
+        "test_skips": ("skipped", "no such thing"),
+        "test_stops": ("unfinished", "interrupted"),
+        "test_comes_after": ("unfinished", "never started"),
+    }
+    assert "2 unfinished: test_it.py::test_stops" in result["problems"][0]
+
+
+def test_a_fault_on_the_gpu_fails_only_the_test_that_caused_it(setting, need):
+    need("xdist")
+    source = """
+        import sys, unittest.mock
+
+        def test_faults():
+            cupy = sys.modules["cupy"] = unittest.mock.Mock()
+            cupy.cuda.runtime.deviceSynchronize.side_effect = RuntimeError("illegal address")
+            cupy.cuda.runtime.deviceSynchronize()
+
+        def test_comes_after():
+            assert "cupy" not in sys.modules
+    """
+    _, found = fates(setting, source, "-n", "1", "--dist=load", "--maxschedchunk=1")
+    assert found["test_faults"][1].startswith("RuntimeError: illegal address")
+    assert found["test_comes_after"] == ("passed", "")
+
+
+def test_the_tests_of_an_assumption_go_first(setting):
+    test = "import pytest\n@pytest.mark.assumption\ndef test_assumption(): pass"
+    (setting.scratch / "test_later.py").write_text(test)
+    _, found = fates(setting, FATES.format("SIGKILL"))
+    assert found["test_assumption"] == ("passed", "")
+
+
+@pytest.mark.parametrize(
+    ("log", "verdict"),
+    [
+        ("ERROR SUMMARY: 0 errors", "ok"),
+        ("RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", "ok"),
+        (
+            "Invalid __global__ read of size 16 bytes\nERROR SUMMARY: 10 errors",
+            "Invalid __global__",
+        ),
+        ("", "gave no summary"),
+        ("Error: Device not supported.\nERROR SUMMARY: 2 errors", "skipped"),
+    ],
+)
+def test_the_sanitizers_log_decides_its_stage(setting, log, verdict):
+    lines = "".join(f"========= {line}\n" for line in ["COMPUTE-SANITIZER", *log.splitlines()])
+    mock = f"""
+        import os, pathlib, sys
+        options = dict(word.split("=") for word in sys.argv[1 : sys.argv.index(sys.executable)])
+        pathlib.Path(options["--log-file"]).write_text({lines!r})
+        os.execv(sys.executable, sys.argv[len(options) + 1 :])
+    """
+    (test := setting.scratch / "test_it.py").write_text("def test_passes(): pass")
+    program = [sys.executable, "-c", textwrap.dedent(mock)]
+    result = suites.watched("memcheck", setting, program, [str(test)])
+    assert bool(result["problems"]) == (verdict not in ("ok", "skipped"))
+    assert verdict in summary("sanitizer", {**result, "seconds": 0}, 1000)
+
+
+#: A pytest plugin that keeps the source of each kernel that the simulated device loads.
+KEEP_SOURCES = """
+import pathlib, pytest
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    from testkit.simulator import kernels
+
+    (tool,) = {"memcheck", "racecheck"} & set(config.getoption("-m").split())
+    build = kernels.build
+
+    def keeping(source, *rest):
+        with pathlib.Path(__file__).with_name(tool).open("a") as file:
+            file.write(source + chr(0))
+        return build(source, *rest)
+
+    kernels.build = keeping
+"""
+
+
+@pytest.mark.simulated
+def test_the_sanitizer_watches_every_skeleton(setting, monkeypatch):
+    """A rehearsal runs a part of the real selection, so what it reaches is reached on a GPU."""
+    (setting.scratch / "keep_sources.py").write_text(KEEP_SOURCES)
+    monkeypatch.setenv("PYTHONPATH", str(setting.scratch), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_PLUGINS", "keep_sources")
+    assert suites.sanitizer(setting)["problems"] == []
+    skeletons = {p.name: p.read_text() for p in (ROOT / "cudnn_act/backends/cuda").glob("*.cu")}
+    sharing = {name for name, text in skeletons.items() if "__shared__" in text}
+    assert sharing >= {"summing.cu", "tiled.cu"}
+    for tool, wanted in ("memcheck", set(skeletons)), ("racecheck", sharing):
+        sources = (setting.scratch / tool).read_text().split("\0")
+        assert {name for name in wanted if any(skeletons[name] in s for s in sources)} == wanted
+        tiled = [source for source in sources if skeletons["tiled.cu"] in source]
+        assert {"SKINNY = true" in source for source in tiled} == {True, False}
+
+
+def test_the_tests_are_collected_without_xdist():
+    files = [str(p) for p in (ROOT / "tests").rglob("test_*.py") if "xdist" in p.read_text("utf-8")]
+    options = ("-q", "--collect-only", "-p", "no:xdist", "-p", "no:cacheprovider")
+    done = run(sys.executable, "-m", "pytest", *options, "-m", "platforms", *files)
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert "test_platforms.py::" in done.stdout
+
+
+def aborts(bench):
+    yield {"op": "first"}
+    os.abort()
+
+
+def raises(bench):
+    raise KeyError("no such thing")
+
+
+def works(bench):
+    yield {"op": "last"}
+    yield {"op": "relu", "errors": {"cuDNN": "refused"}}
+
+
+@pytest.mark.simulated
+def test_a_crash_costs_only_its_section_and_any_contenders_error_fails_the_stage(setting):
+    result = sections.run([[aborts, raises, works]], setting)
+    assert [len(result["rows"].get(name, ())) for name in ("aborts", "raises", "works")] == [
+        1,
+        0,
+        2,
+    ]
+    crash, error, refusal = result["problems"]
+    assert crash.startswith("aborts, after first: status -6")
+    assert error.startswith("raises: KeyError: 'no such thing' (test_gpu_report.py:")
+    assert refusal == "works, relu, cuDNN: refused"
+
+
+def test_a_summary_shows_each_cause_once_and_keeps_to_its_room():
+    problems = [f"test_{n}: illegal address {n}" for n in range(500)] + ["test_x: another cause"]
+    problems += [f"test_y: {'ab'[n % 2] * n}" for n in range(1, 80)]
+    text = summary("tests", {"problems": problems, "seconds": 1}, 600)
+    assert "FAILED" in text
+    assert "(500 alike) test_0: illegal address 0\n  ! test_x: another cause" in text
+    assert len(text) < 700
+
+
+def as_if_real(report, folder, card="Test Card 9000", **stages):
+    """A copy of a rehearsal's file that claims a card, for publishing into a copy of the docs."""
+    folder.mkdir()
+    stages = stages or report["stages"]
+    record.write(
+        {**report, "simulated": False, "card": card, "stages": stages}, folder / record.FILE_NAME
+    )
+    return folder
+
+
+def pages(docs):
+    return [(docs / name).read_text() for name in ("benchmarks.md", "numerics.md")]
+
+
+@pytest.mark.simulated
+def test_a_rehearsal_without_the_optional_packages_runs_merges_and_publishes(
+    tmp_path, need, libcudnn
+):
+    """One test, because everything here needs the rehearsal, which takes a minute."""
+    need("torch")
+    (tmp_path / "sitecustomize.py").write_text(HIDE)
+    hidden = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    assert run(sys.executable, "-c", "import platformdirs", **hidden).returncode
+    path = tmp_path / "out" / record.FILE_NAME
+    done = make_report(path.parent, "SIMULATE=1", "LIMIT=3000", **hidden)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(": ok (") == len(STAGES)
+    assert "opencl: skipped" in done.stdout
+    assert len(done.stdout) < 12_000
+    report = json.loads(path.read_text())
+    assert report["simulated"] is True
+    assert list(report["stages"]) == list(STAGES)
+    relu = report["stages"]["timings"]["rows"]["gradients"][0]
+    assert relu["seconds"].keys() == {"ours", "torch", "cuDNN", "copy"}
+
+    record.write({**report, "stages": {**report["stages"], "cudnn": {"problems": ["old"]}}}, path)
+    again = make_report(path.parent, "SIMULATE=1", "STAGES=cudnn exhaustive", "LIMIT=150", **hidden)
+    assert 'No time was left for: STAGES="exhaustive"' in again.stdout
+    merged = record.read(path)["stages"]
+    assert merged["cudnn"]["rows"] == report["stages"]["cudnn"]["rows"]
+    assert merged["timings"] == report["stages"]["timings"]
+
+    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    before, real = pages(docs), as_if_real(report, tmp_path / "real")
+    for paths, complaint in [
+        ([path], "simulated device"),
+        ([real, path], "simulated device"),
+        ([real, as_if_real(report, tmp_path / "other", "Other Card")], "cannot be merged"),
+        ([as_if_real(report, tmp_path / "smoke", smoke=report["stages"]["smoke"])], "nothing to"),
+        ([docs / "accuracy.json"], "is not a file that"),
+    ]:
+        with pytest.raises(SystemExit, match=complaint):
+            publish.main([*map(str, paths), f"--docs={docs}"])
+    assert pages(docs) == before
+
+    timings = report["stages"]["timings"]
+    relu, gelu = timings["rows"]["activations"]
+    relu.update(bytes=2e9, seconds={"ours": 1e-3, "copy": 9e-4, "torch": 1.5e-3, "cuDNN": 8e-4})
+    gelu.update(op="disputed", errors={"torch": "WrongResultError: 1 of 9"})
+    rerun = as_if_real(report, tmp_path / "rerun", timings={**timings, "problems": ["torch"]})
+    publish.main([str(real), str(rerun), f"--docs={docs}"])
+    benchmarks, numerics = pages(docs)
+    assert "| `relu` | 2,000 GB/s, 90%; cuDNN **0.80**; torch 1.50 |" in benchmarks
+    assert "`disputed`" not in benchmarks
+    assert "Some cases failed" in benchmarks
+    assert all(f"| {case}" in benchmarks for case in ("`swiglu to float8`", "Llama MLPs training"))
+    assert "| Which of x and y backward reads |" in numerics
+    assert (benchmarks.count("Test Card 9000"), numerics.count("Test Card 9000")) == (6, 2)
+    assert "has not run on" not in benchmarks + numerics

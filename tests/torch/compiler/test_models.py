@@ -1,0 +1,108 @@
+"""Real architectures through the backend, beside eager mode."""
+
+import pytest
+
+from tests.torch.compiler.test_backend import fused, saved_bytes
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def architecture(torch, transformers, name):
+    """A small model with random weights, and its input."""
+    torch.manual_seed(0)
+    images = torch.randn(2, 3, 32, 32).to(memory_format=torch.channels_last)
+    tokens, sound = torch.randint(50, (2, 12)), torch.randn(2, 400)
+    text = {"vocab_size": 50, "use_cache": False}
+    stack = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    }
+    kind, given, options = {
+        "resnet": (
+            "ResNet",
+            images,
+            {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 2]},
+        ),
+        "convnext": ("ConvNext", images, {"num_stages": 1, "hidden_sizes": [8], "depths": [2]}),
+        "gpt2": ("GPT2", tokens, {"n_embd": 16, "n_layer": 1, "n_head": 2, **text}),
+        "llama": ("Llama", tokens, {**stack, **text}),
+        "wav2vec2": (
+            "Wav2Vec2",
+            sound,
+            {**stack, "conv_dim": [8, 8], "conv_stride": [5, 2], "conv_kernel": [10, 3]}
+            | {"num_conv_pos_embedding_groups": 2, "apply_spec_augment": False, "layerdrop": 0},
+        ),
+    }[name]
+    return getattr(transformers, f"{kind}Model")(
+        getattr(transformers, f"{kind}Config")(**options)
+    ), given
+
+
+CASES = [
+    pytest.param(name, trains, casts, marks=() if (n + trains + casts) % 2 else pytest.mark.slow)
+    for n, name in enumerate(["resnet", "convnext", "gpt2", "llama", "wav2vec2"])
+    for trains in (False, True)
+    for casts in (False, True)
+]
+
+
+@pytest.mark.parametrize(("name", "trains", "casts"), CASES)
+def test_a_model_infers_and_trains(torch, need, fast, caplog, device, name, trains, casts):
+    check_model(torch, need, caplog, device, device.type, name, trains, casts)
+
+
+@pytest.mark.parametrize(("name", "trains", "casts"), CASES)
+def test_a_cpu_rehearses_that_with_cudas_costs(
+    torch, need, fast, caplog, monkeypatch, name, trains, casts
+):
+    table = need("cudnn_act.torch.compiler.cost_model").COSTS
+    monkeypatch.setitem(table, "cpu", table["cuda"])
+    check_model(torch, need, caplog, torch.device("cpu"), "cuda", name, trains, casts)
+
+
+def check_model(torch, need, caplog, device, costs, name, trains, casts):
+    model, given = architecture(torch, need("transformers"), name)
+    model, given = model.to(device).train(trains), given.to(device)
+
+    def step(forward, casts):
+        torch.manual_seed(1)  # for dropout
+        with torch.autocast(device.type, torch.bfloat16, casts), torch.set_grad_enabled(trains):
+            y = forward(given).last_hidden_state
+        found = (
+            torch.autograd.grad(
+                y.float().sin().sum(), list(model.parameters()), materialize_grads=True
+            )
+            if trains
+            else ()
+        )
+        return y.dtype, torch.cat([each.detach().float().flatten() for each in (y, *found)])
+
+    compiled = torch.compile(model, backend="cudnn_act")
+    (dtype, found), (eager_dtype, eager), (_, exact) = (
+        step(compiled, casts),
+        step(model, casts),
+        step(model, False),
+    )
+    assert dtype == eager_dtype
+    assert (found - exact).norm() <= (
+        1.5 * (eager - exact).norm() if casts else 1e-4 * exact.norm()
+    )
+    # A training ResNet's ReLUs save their results. On a GPU, a lone GELU spares no pass.
+    has_none = (name, trains) == ("resnet", True)
+    has_none |= costs == "cuda" and name in ("convnext", "wav2vec2")
+    assert bool(fused(caplog)) != has_none
+    if trains:
+        with torch.autocast(device.type, torch.bfloat16, casts):
+            assert saved_bytes(torch, compiled, given) <= saved_bytes(torch, model, given)
+
+
+def test_a_pretrained_model_generates_the_same_tokens(torch, twins, need, download, caplog):
+    files = "config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"
+    download("distilbert/distilgpt2", *files)
+    need("transformers")
+    caplog.set_level("INFO", "cudnn_act")
+    eager, compiled = need("examples.pretrained").continuations(new_tokens=12)
+    assert compiled == eager
+    assert any("as gelu" in message for message in fused(caplog))
