@@ -1,6 +1,7 @@
 """Running generated CUDA source on the host: every thread of the real grid, built by g++."""
 
 import ctypes
+import functools
 import hashlib
 import os
 import re
@@ -14,6 +15,8 @@ HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "simulator"
 HEADER = (HERE / "cuda_on_host.h").read_text()
 FLAGS = "-std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -w -shared -fPIC"
+#: Reading libstdc++, which no kernel uses, would take a fifth of the time.
+LINKING = "-pipe -fno-exceptions -nodefaultlibs -lm"
 
 _TARGET_MARK = b"// compiled for "
 _ASM = re.compile(r'asm\("(\S+) ([^"]*);" : (.*?)\);$', re.MULTILINE)
@@ -31,15 +34,16 @@ def _digest(data):
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def build(source, arch=900):
-    names = re.findall(r"(\w+)\(const Arguments<Geometry> a\)", source)
+def build(source, name, arch):
+    """The library that runs one of a module's kernels. The others are checked, but not emitted."""
+    source = source.replace('extern "C" __global__', "static inline")
     text = "\n".join(
         [
             f"#define __CUDA_ARCH__ {arch}",
             HEADER,
             # Without this the loader would merge the shared memory of different modules.
             f"namespace {{\n{_ASM.sub(_as_call, source)}\n}}",
-            *(f"SIMULATE({name})" for name in names),
+            f"SIMULATE({name})",
             'extern "C" { int operands = OPERANDS, argument_bytes = sizeof(Arguments<Geometry>); }',
         ]
     )
@@ -48,6 +52,7 @@ def build(source, arch=900):
         BUILD.mkdir(parents=True, exist_ok=True)
         temporary = library.with_suffix(f".{os.getpid()}")
         command = [os.environ.get("CXX", "g++"), *FLAGS.split(), "-xc++", "-", "-o", temporary]
+        command += LINKING.split()
         done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
         if done.returncode:
             raise Violation(done.stderr[:4000])
@@ -65,15 +70,16 @@ class Module:
         target, _, source = image.removeprefix(_TARGET_MARK).decode().partition("\n")
         if target.startswith("sm_") and target != f"sm_{capability}":
             raise Violation(f"code for {target} was loaded on a GPU that is sm_{capability}")
-        self.library = build(source, self.arch)
-        self.operands, self.size = (
-            ctypes.c_int.in_dll(self.library, name).value for name in ("operands", "argument_bytes")
-        )
+        self.library = functools.cache(functools.partial(build, source, arch=self.arch))
 
     def prepare(self, name, grid, block, parameters):
         """Copy the arguments now, as a launch does. Gives their addresses and the work."""
-        arguments = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, self.size)
-        function = getattr(self.library, f"simulate_{name}")
+        library = self.library(name)
+        operands, size = (
+            ctypes.c_int.in_dll(library, each).value for each in ("operands", "argument_bytes")
+        )
+        arguments = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, size)
+        function = getattr(library, f"simulate_{name}")
         function.restype = ctypes.c_char_p
 
         def action():
@@ -81,7 +87,7 @@ class Module:
             if complaint := function(arguments, *grid, block, MACHINE.descending, first):
                 MACHINE.violations.append(Violation(f"{name}: {complaint.decode()}"))
 
-        return list((ctypes.c_size_t * self.operands).from_buffer_copy(arguments)), action
+        return list((ctypes.c_size_t * operands).from_buffer_copy(arguments)), action
 
 
 def install(real_nvrtc):

@@ -181,10 +181,10 @@ def pytest_configure(config):
     (tool,) = {"memcheck", "racecheck"} & set(config.getoption("-m").split())
     build = kernels.build
 
-    def keeping(source, *rest):
+    def keeping(source, *rest, **named):
         with pathlib.Path(__file__).with_name(tool).open("a") as file:
             file.write(source + chr(0))
-        return build(source, *rest)
+        return build(source, *rest, **named)
 
     kernels.build = keeping
 """

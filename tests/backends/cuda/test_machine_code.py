@@ -35,7 +35,9 @@ def source(op, *args):
 @functools.cache
 def dense(name, dtype):
     op, rest = op_named(name)
-    return sass.disassemble(source(op, np.zeros(999, dtype), *rest))["wide"]
+    values = op._definition.arguments((np.zeros(999, dtype), *rest), {})
+    (command,) = op._operation.recipe(values, None, "cuda").commands
+    return sass.chosen(command.task)
 
 
 def cases():
