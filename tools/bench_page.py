@@ -242,6 +242,14 @@ def call_cost(record):
     return table(["Call", "µs", "torch, µs", "Against torch"], rows)
 
 
+def beside_first_release(record):
+    rows = [
+        [f"`{row['case']}`", *map(microseconds, row["seconds"].values()), times(ratio(row))]
+        for row in record["beside_first_release"]
+    ]
+    return table(["Call", "µs", "Version 0.1.0, µs", "Against it"], rows)
+
+
 def novelty(record):
     rows = [[row["case"], *map(microseconds, row["seconds"].values())] for row in record["novelty"]]
     return table(["Case", "First call, µs", "Repeated, µs"], rows)
@@ -309,6 +317,7 @@ def machine(record):
 def write(record):
     sections = [machine, inference, training, physics, jax_nn, fused, formulas, batch_norm, float32]
     sections += [against_torch, channels, mixed_orders, maths, sizes, call_cost, novelty]
+    sections += [beside_first_release]
     sections += [*map(_listing, ["gpu_call_path", "start_up"]), onnx_graph, opencl, machine_code]
     for section in sections:
         replace_section("benchmarks.md", section.__name__, section(record))

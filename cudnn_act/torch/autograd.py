@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 
 from cudnn_act.arrays import torch_internals, torch_tensors
+from cudnn_act.arrays.base import make
 from cudnn_act.calls.derived import DyDotTangent, Tangent, has_users_rule
 from cudnn_act.calls.operation import Operation, Options, Values, Wrt
 from cudnn_act.errors import TooLargeError
 from cudnn_act.frameworks.template import CallTemplate, Hole
 from cudnn_act.torch import exporting
 from cudnn_act.torch.tensors import TENSORS, as_tensor, backend_for
+
+_ARRAY = Hole.ARRAY  # a look-up in an enum is slow
 
 
 class Setup(NamedTuple):
@@ -166,7 +169,7 @@ def save(
         kept = value if isinstance(value, Tensor) else as_tensor(value, values)
         if isinstance(kept, Tensor):
             tensors.append(kept)
-            kept = Hole.ARRAY
+            kept = _ARRAY
         template.append(kept)
     # cuDNN's gradient needs the result too, which is not saved.
     backend = None if options.backend == "cudnn" else options.backend
@@ -205,7 +208,7 @@ torch_internals.never_compile(
 
 
 def forward(operation: Operation, values: Values, options: Options) -> object:
-    return _forward(Setup(operation, options), *values)
+    return _forward(make(Setup, (operation, options, None, None)), *values)
 
 
 def activate(
@@ -223,7 +226,8 @@ def activate(
     if not is_tracked:
         return operation.forward(values, out, None, backend)
     copy = x.clone() if inplace and not from_result else None
-    return _forward(Setup(operation, Options(out, None, backend), from_result, copy), *values)
+    options = make(Options, (out, None, backend))
+    return _forward(make(Setup, (operation, options, from_result, copy)), *values)
 
 
 def backward(
