@@ -11,7 +11,7 @@ from cudnn_act.support.sizes import Shape
 
 #: Arrays are transposed in square blocks if both sides have this length, and otherwise as skinny.
 SQUARE_SIDE = 16
-#: The least length of the rows that are worth weaving.
+#: A skinny transposition only pays for rows of at least this length.
 _LONG_ROW = 256
 
 

@@ -72,7 +72,7 @@ def key_of(op: Op) -> str:
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """If it were traced, torch 2.11 would always say yes."""
+    """torch's function of this name. In traced code, torch 2.11 takes that to be always true."""
     return torch.compiler.is_exporting()
 
 

@@ -40,7 +40,7 @@ class Kernel(jit.Code):
         self._flops, self._lanes = signature.program.flops, signature.lanes
 
     def threads_worth_using(self, elements: int, traffic: int) -> int:
-        """From a time that no processor beats: 64 bytes or 12 vector operations per nanosecond."""
+        """By a lower bound on the time: 64 bytes or 12 vector operations per nanosecond."""
         nanoseconds = max(traffic // 64, elements * self._flops // (12 * self._lanes))
         return nanoseconds // NANOSECONDS_PER_THREAD
 
@@ -92,7 +92,7 @@ class HostLaunch(Launch):
         return lambda queue: run(call)
 
     def head(self, scalars: bytes) -> bytes | None:
-        """What comes before the addresses in a call, or None if only Python can make the call."""
+        """For a replay, the start of a packed call. None if Python has to provide a stack."""
         if not fits_on_stack(self.job, self.code.kernel.frame):
             return None
         return struct.pack("=Q", self._address) + scalars
@@ -114,7 +114,7 @@ class Cpu(Backend):
         return print_kernel(_signature(task, Tiling(task.layout)))
 
     def wants_one_order(self, layout: Layout) -> bool:
-        """Not if the sum's own tiles have enough rows to be transposed in registers."""
+        """Yes, unless the sum's own tiles have enough rows to be transposed in registers."""
         *outer, _ = Tiling(layout).extents
         return not (outer and layout.crossing == len(layout.shape) - 2 and outer[-1] >= 8)
 

@@ -57,7 +57,8 @@ def _start(task: tuple[Callable[[], object], dict[str, Any], threading.Lock]) ->
     usual: list[int] = []
     with COMPILING:
         try:
-            # The size is a setting of the process. No signal can split this change from its record.
+            # The size is a setting of the process. It is changed and the old one noted in one C
+            # call, so that no signal handler can raise between the two.
             usual.extend(map(_thread.stack_size, [_STACK_BYTES]))
             _thread.start_new_thread(_perform, task)
         except RuntimeError:

@@ -23,7 +23,7 @@ _OBJECTS_PER_LINKER = 32
 @functools.cache
 @on_compile_thread
 def llvm() -> Any:
-    """llvmlite's binding. Only a ``on_compile_thread`` function may call into it."""
+    """llvmlite's binding. It may only be called on the compile thread."""
     try:
         from llvmlite import binding
     except (ImportError, OSError) as error:

@@ -41,7 +41,7 @@ _LONG_ROW = 256
 #: The columns of a tile that is run row by row, and the bytes of all its transposed operands.
 #: With a power of two for the columns, all rows of a buffer would share a few sets of the L1 cache.
 _COLUMNS, _TRANSPOSED_BYTES = 7 * MAX_STEP, 56 * 1024
-#: Sums are dealt out to about this many items, whatever the thread count, so that they repeat.
+#: Sums are dealt out to about this many items, whatever the thread count, so their bits repeat.
 _SUM_ITEMS = 64
 
 Word = ctypes.c_int64

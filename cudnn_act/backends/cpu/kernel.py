@@ -41,7 +41,7 @@ class Signature(NamedTuple):
     outputs: tuple[DType, ...]
     sums: int
     target: Target
-    #: The inputs that are read through a table; see ``windows.py``.
+    #: The inputs that are read through a table; see ``sliding_windows.py``.
     windowed: frozenset[int] = frozenset()
     #: The operands that have two elements at each index; see ``interleaving.py``.
     interleaved: frozenset[int] = frozenset()
@@ -57,9 +57,9 @@ class Signature(NamedTuple):
 
     @property
     def by_words(self) -> bool:
-        """Whether two chains take the even and the odd halves of the same 32-bit words.
+        """Whether bfloat16 is loaded as 32-bit words, whose low and high halves go to two chains.
 
-        That spares all shuffles. It permutes the lanes, so every array has to be bfloat16.
+        That needs no shuffle. It permutes the elements, so every array has to be bfloat16.
         """
         every = {*self.inputs, *self.outputs} == {DType.BFLOAT16} and not self.interleaved
         return every and not self.sums and self.chains > 1 and self.program.precision.width == 32
@@ -161,7 +161,7 @@ class _Printer(Emitter):
             else:
                 args = [[values[arg][c] for arg in instruction.args] for c in chains]
                 results = [self._apply(instruction.op, each) for each in args]
-                values[position] = self._abreast(results) if instruction.op == "fma" else results
+                values[position] = self._interleaved(results) if instruction.op == "fma" else results
         self._write([values[position] for position in program.outputs])
         add(f"latch:\n  %next = add nuw i64 %i, {self._signature.step}")
         add("  %more = icmp ult i64 %next, %count\n  br i1 %more, label %loop, label %exit")
@@ -169,7 +169,7 @@ class _Printer(Emitter):
         tail = [target.attributes, "!0 = !{i32 1}", '!1 = !{!"branch_weights", i32 1, i32 9999}\n']
         return "\n".join([*self._lines, *self._globals.values(), *tail])
 
-    def _abreast(self, vectors: list[Vector]) -> list[Vector]:
+    def _interleaved(self, vectors: list[Vector]) -> list[Vector]:
         """Keep the chains interleaved, with an empty instruction that takes and gives them all.
 
         LLVM would run one chain's whole polynomial before the next one's, to save registers. The

@@ -167,7 +167,7 @@ def _serve(target: Target) -> Function:
 
 
 def _leave_signals_to_the_program(f: Function) -> None:
-    """Block all but faults. A program that blocks a signal to wait for it knows of no worker."""
+    """Block all signals but faults, so that no worker takes one that the program waits for."""
     signals = f.stack(128)
     f.call_int("sigfillset", signals)
     for fault in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):

@@ -235,7 +235,7 @@ def _move() -> Function:
         f.call("memcpy", there, here, row_bytes)
     inward = row_step.equals(size) & to_step.equals(size)
     with f.when(inward | (to_row.equals(size) & step.equals(size))):
-        # Out of a buffer, rows and columns only change their names.
+        # A copy out of a buffer is the same transposition, with rows and columns swapped.
         pitches = f.choose(inward, to_row, to_step), f.choose(inward, step, row_step)
         down, along = f.choose(inward, height, columns), f.choose(inward, columns, height)
 

@@ -1,10 +1,9 @@
 """The runtime's entry points, which share out a job among threads.
 
-The threads of one call are its schedule, and the caller is member 0. Each member starts on one
-contiguous share of the items, as under OpenMP's static schedule, so it meets the data that it has
-just written for the host program. Then it helps with what is left of the others' shares. A call
-returns only when every member has finished, so nothing is written when Python next looks for
-Ctrl-C.
+A job is cut into work items. The threads of a call are numbered, and the caller is member 0. Each
+starts on one contiguous share of the items, as under OpenMP's static schedule, so after one of
+torch's ops it finds its data in its own cache. Then it steals what is left of the other shares.
+A call returns only when all have finished, so Ctrl-C never leaves a thread writing.
 """
 
 from __future__ import annotations
@@ -22,7 +21,7 @@ from cudnn_act.backends.cpu.threads import SETTINGS, Settings
 
 
 class Schedule(ctypes.Structure):
-    """``stacks`` is 0, or the address of ``stack_size`` bytes for each member to run on."""
+    """What a call's threads share. ``stacks`` is 0, or has ``stack_size`` bytes for each."""
 
     _fields_ = words("call members shares stacks stack_size")
 

@@ -30,7 +30,7 @@ COSTS = {"cpu": Costs(4_000, False), "cuda": Costs(1_000_000, True)}
 
 
 def least_elements(region: Region) -> float:
-    """From how many elements on its kernel gains. That takes about as long as one addition."""
+    """The size from which fusing is faster. The fused kernel is taken to cost one addition."""
     costs, steps = COSTS[example(region.last).device.type], region.computed
     spared_passes = sum(1 if costs.is_memory_bound else step.row.cost for step in steps) - 1
     extra_calls = (_OURS_WITH_AUTOGRAD if region.needs_gradient else _OURS) - len(steps)
@@ -38,7 +38,8 @@ def least_elements(region: Region) -> float:
 
 
 def objection_of_autograd(region: Region, weights: Collection[object]) -> str | None:
-    """The kernel's node saves the region's inputs, where torch's save what each op needs.
+    """Why autograd rules out fusing, if it does. A fused node saves all of the region's inputs,
+    while torch's nodes save only what each op needs.
 
     ``weights`` has the memory of the graph's parameters, which is held in any case.
     """
@@ -90,6 +91,6 @@ def _bytes(region: Region, node: Node) -> int:
 
 
 def _is_small_leaf(region: Region, node: Node) -> bool:
-    """Such as a bias. Autograd holds a leaf that requires grad in any case."""
+    """Whether it is a bias or the like. Autograd holds such a leaf in any case."""
     base = torch_internals.base_of(example(node))
     return base.is_leaf and base.requires_grad and elements(node) < elements(region.last)

@@ -62,7 +62,7 @@ def saving_result(key: str, in_place: bool, mode: str, parameters: Sequence[obje
 
 
 def _is_frozen(value: object) -> bool:
-    """The compiler's example values do not tell this."""
+    """Whether it was made in inference mode, which is now off. Example values do not tell this."""
     is_inference = isinstance(value, torch.Tensor) and value.is_inference()
     return is_inference and not torch.is_inference_mode_enabled()
 

@@ -61,7 +61,7 @@ def same_shape(a: Tensor, b: Tensor) -> bool:
 
 
 def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
-    """That of an axis of length 1 only matters where torch tells channels_last by it."""
+    """The stride of an axis of length 1 is ignored, unless torch tells channels_last by it."""
     shape, own = hints(tensor.shape), hints(tensor.stride())
     is_alike = all(a == b or n == 1 for n, a, b in zip(shape, own, strides, strict=True))
     return is_alike and is_channels_last(shape, own) == is_channels_last(shape, strides)

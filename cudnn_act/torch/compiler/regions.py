@@ -100,7 +100,10 @@ class Region:
         )
 
     def _hides_a_path_from(self, result: Node) -> bool:
-        """A hook on it, or a gradient for it, would miss what flows back within the kernel."""
+        """Whether it is used inside the region, and outside by code that might add a hook to it.
+
+        Such a hook would not see the part of the gradient that flows back within the kernel.
+        """
         users = self._outside(result.users)
         return len(users) < len(result.users) and any(
             self.analysis.effects[user] is Effect.UNKNOWN or example(user) is example(result)

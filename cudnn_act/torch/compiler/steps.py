@@ -100,7 +100,7 @@ class Analysis:
             self.epoch[node] = epoch
 
     def may_be_overwritten(self, tensor: Node, after: Node) -> bool:
-        """Later in this call of the graph, or if it is the graph's input, in the next call too.
+        """Whether a later node may write to it. For an input, the graph's next call counts too.
 
         Version counters miss a write through ``.data``, and batch norm's to its statistics. So they
         are only believed where both the tensor and the writer's argument require grad.
@@ -114,7 +114,7 @@ class Analysis:
         )
 
     def is_reshaped(self, node: Node) -> bool:
-        """Whether that happens in place, so that its example value does not describe it."""
+        """Whether it is reshaped in place, so that its example value does not describe it."""
         return id(example(node)) in self._distrusted
 
     def is_fresh(self, node: Node) -> bool:
