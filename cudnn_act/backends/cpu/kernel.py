@@ -161,7 +161,9 @@ class _Printer(Emitter):
             else:
                 args = [[values[arg][c] for arg in instruction.args] for c in chains]
                 results = [self._apply(instruction.op, each) for each in args]
-                values[position] = self._interleaved(results) if instruction.op == "fma" else results
+                values[position] = (
+                    self._interleaved(results) if instruction.op == "fma" else results
+                )
         self._write([values[position] for position in program.outputs])
         add(f"latch:\n  %next = add nuw i64 %i, {self._signature.step}")
         add("  %more = icmp ult i64 %next, %count\n  br i1 %more, label %loop, label %exit")
