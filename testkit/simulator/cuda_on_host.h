@@ -120,40 +120,76 @@ static void cvt_rn_f16x2_e4m3x2(unsigned& r, unsigned short pair) {
 }
 }  // namespace ptx
 
-// Threads run one after another. Where there are barriers, each is a coroutine that yields at them.
+// Threads run one after another. Where they wait for each other, each is a coroutine. A warp runs
+// until all of it is at a barrier before the next starts, so a shuffle orders nothing between warps.
 // A race shows in only one of the two orders, so neighbouring blocks take opposite ones.
-static ucontext_t scheduler, threads[1024];
-static char stacks[1024][1 << 16];
+enum State { FRESH, AT_SHUFFLE, AT_BARRIER, DONE };
+static struct Thread {
+  State state;
+  void* resume[5];
+  unsigned shuffles;
+  unsigned long long offered[2];  // by the parity of `shuffles`, as a partner may be one ahead
+  char stack[1 << 16];
+} threads[1024];
+static void* scheduler[5];
 static void (*body)();
-static unsigned waiting;
 
-static void __syncthreads() { ++waiting, swapcontext(&threads[threadIdx.x], &scheduler); }
+// These jumps make no system call, unlike swapcontext.
+__attribute__((noinline)) static void jump(void** to) { __builtin_longjmp(to, 1); }
+__attribute__((noinline)) static void wait(State state) {
+  threads[threadIdx.x].state = state;
+  if (!__builtin_setjmp(threads[threadIdx.x].resume)) jump(scheduler);
+}
+__attribute__((noinline)) static void advance(Thread& thread) {
+  if (__builtin_setjmp(scheduler)) return;
+  if (thread.state != FRESH) jump(thread.resume);
+  static ucontext_t start;
+  if (!start.uc_stack.ss_sp) getcontext(&start);
+  start.uc_stack = {thread.stack, 0, sizeof thread.stack};
+  makecontext(&start, [] { body(), wait(DONE); }, 0);
+  setcontext(&start);
+}
 
-static void run_block(unsigned size, bool barriers, bool descending) {
+static void __syncthreads() { wait(AT_BARRIER); }
+
+template <class T> static T __shfl_xor_sync(unsigned mask, T value, int apart) {
+  if (mask != ~0u || apart >= 32) complaint = "a shuffle that is not among one whole warp";
+  const unsigned turn = threads[threadIdx.x].shuffles++ % 2;
+  __builtin_memcpy(&threads[threadIdx.x].offered[turn], &value, sizeof value);
+  wait(AT_SHUFFLE);
+  __builtin_memcpy(&value, &threads[threadIdx.x ^ apart].offered[turn], sizeof value);
+  return value;
+}
+
+static State run_warp(unsigned first, bool descending) {
+  do {
+    for (unsigned turn = 0; turn < 32; ++turn)
+      advance(threads[threadIdx.x = first + (descending ? 31 - turn : turn)]);
+    for (unsigned lane = 1; lane < 32; ++lane) {
+      if (threads[first + lane].state == threads[first].state) continue;
+      complaint = "a barrier or a shuffle that some threads never reach";
+      return DONE;
+    }
+  } while (threads[first].state == AT_SHUFFLE);
+  return threads[first].state;
+}
+
+static void run_block(unsigned size, bool waits, bool descending) {
   for (unsigned turn = 0; turn < size; ++turn) {
     threadIdx.x = descending ? size - 1 - turn : turn;
-    if (!barriers) {
-      body();
-      continue;
-    }
-    ucontext_t& thread = threads[threadIdx.x];
-    getcontext(&thread);
-    thread.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
-    thread.uc_link = &scheduler;
-    makecontext(&thread, body, 0);
+    if (waits) threads[threadIdx.x].state = FRESH, threads[threadIdx.x].shuffles = 0;
+    else body();
   }
-  while (barriers) {
-    waiting = 0;
-    for (unsigned turn = 0; turn < size; ++turn) {
-      threadIdx.x = descending ? size - 1 - turn : turn;
-      swapcontext(&scheduler, &threads[threadIdx.x]);
-    }
+  while (waits) {
+    unsigned waiting = 0;
+    for (unsigned turn = 0; turn < size; turn += 32)
+      waiting += 32 * (run_warp(descending ? size - 32 - turn : turn, descending) == AT_BARRIER);
     if (waiting && waiting != size) complaint = "a barrier that some threads never reach";
-    barriers = waiting == size;
+    waits = waiting == size;
   }
 }
 
-#define SIMULATE(name)                                                                      \
+#define SIMULATE(name, waits)                                                               \
   extern "C" const char* simulate_##name(const void* bytes, int columns, int rows, int size,  \
                                          int descending, int first) {                       \
     static Arguments<Geometry> arguments;                                                   \
@@ -163,6 +199,6 @@ static void run_block(unsigned size, bool barriers, bool descending) {
     gridDim = {unsigned(columns), unsigned(rows)};                                          \
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)                              \
       for (blockIdx.x = first; blockIdx.x < gridDim.x; ++blockIdx.x)                        \
-        run_block(size, SUMS || TILE, (blockIdx.x + blockIdx.y + descending) % 2);              \
+        run_block(size, waits, (blockIdx.x + blockIdx.y + descending) % 2);                 \
     return complaint;                                                                       \
   }

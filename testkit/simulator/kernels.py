@@ -16,7 +16,7 @@ BUILD = HERE.parent.parent / "build" / "simulator"
 HEADER = (HERE / "cuda_on_host.h").read_text()
 FLAGS = "-std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -w -shared -fPIC"
 #: Reading libstdc++, which no kernel uses, would take a fifth of the time.
-LINKING = "-pipe -fno-exceptions -nodefaultlibs -lm"
+LINKING = "-pipe -fno-exceptions -fcf-protection=none -nodefaultlibs -lm"
 
 _TARGET_MARK = b"// compiled for "
 _ASM = re.compile(r'asm\("(\S+) ([^"]*);" : (.*?)\);$', re.MULTILINE)
@@ -43,7 +43,7 @@ def build(source, name, arch):
             HEADER,
             # Without this the loader would merge the shared memory of different modules.
             f"namespace {{\n{_ASM.sub(_as_call, source)}\n}}",
-            f"SIMULATE({name})",
+            f"SIMULATE({name}, {str('__syncthreads' in source).lower()})",
             'extern "C" { int operands = OPERANDS, argument_bytes = sizeof(Arguments<Geometry>); }',
         ]
     )
