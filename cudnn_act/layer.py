@@ -13,6 +13,7 @@ import numpy as np
 from cudnn_act import ops, plan
 from cudnn_act.arrays import library_of
 from cudnn_act.arrays.untraced import untraced
+from cudnn_act.calls.arguments import is_integers
 from cudnn_act.calls.operation import Values, Wrt
 from cudnn_act.devices.base import StreamLike
 from cudnn_act.op import Op, operation_of
@@ -54,8 +55,12 @@ class Layer(FixedOp[dict[object, Values]]):
         op = _find(name)
         if normalise(name) == "geluapproximation":
             parameters.setdefault("approximate", "tanh")
+        if op is ops.softmax and parameters.pop("log_softmax", False):  # OpenCV's parameter
+            op = ops.log_softmax
         inputs = _inputs(op, parameters)
-        self._fix(op, inputs, (), {key: _host_copy(value) for key, value in parameters.items()})
+        self._fix(
+            op, inputs, (), {key: _host_copy(key, value) for key, value in parameters.items()}
+        )
         self._validate(
             tuple(
                 np.zeros((), value.dtype) if isinstance(value, np.ndarray) else value
@@ -178,7 +183,9 @@ def _sizes(shape: Sequence[int]) -> Shape:
     return sizes
 
 
-def _host_copy(weights: object) -> object:
-    """A private NumPy copy of any array. A number stays one."""
-    library = library_of(weights)
-    return weights if library is None else library.download(weights).copy()
+def _host_copy(name: str, value: object) -> object:
+    """A private NumPy copy of any array. A number stays one, and so do several axes."""
+    if name == "axis" and is_integers(value):
+        return tuple(value)
+    library = library_of(value)
+    return value if library is None else library.download(value).copy()

@@ -105,4 +105,5 @@ def explain(recipe: Recipe) -> Explanation:
 
 
 def flops(recipe: Recipe) -> int:
-    return sum(task.layout.size * task.program.flops for _, task, _ in recipe.commands)
+    tasks = [command.task for command in recipe.commands]
+    return sum(t.layout.size * (t.program.flops + len(t.layout.sums)) for t in tasks)

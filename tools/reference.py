@@ -14,6 +14,7 @@ GROUPS = {
     "Scale, shift and learned parameters": ("affine",),
     "Casts and 8-bit types": ("precisions",),
     "Gated": ("gated",),
+    "Reductions, softmax and norms": ("rowwise",),
     "Building blocks": ("blocks",),
     "Maths": ("maths",),
 }

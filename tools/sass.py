@@ -12,9 +12,8 @@ import numpy as np
 
 from benchmarks.fusions import Case
 from cudnn_act.backends.base import Task
-from cudnn_act.backends.cuda import geometry, nvrtc
-from cudnn_act.backends.cuda.backend import BACKEND
-from cudnn_act.backends.cuda.source import print_module
+from cudnn_act.backends.cuda import nvrtc, rows
+from cudnn_act.backends.cuda.backend import BACKEND, geometry_of, source_of
 from cudnn_act.backends.interleaving import paired_up
 from testkit.helpers import ROOT, backward_recipe
 
@@ -24,7 +23,8 @@ _BRANCH = re.compile(r"(@!?U?P\d )?BRA(?:\.\w+)? (!?U?P\d, )?`\((\S+)\)")
 class Kernel(NamedTuple):
     instructions: list[str]
     lanes: int
-    in_flight: int
+    #: The vectors of a thread. In a row kernel it is their mean, as some threads may have none.
+    in_flight: float
     #: The position of the instruction after each label.
     labels: dict[str, int]
     #: Whether a thread goes round its loop many times, as in the kernels that sum.
@@ -44,6 +44,9 @@ class Kernel(NamedTuple):
         position = 0
         while True:
             path.append(position)
+            if self.instructions[position] == "EXIT":  # a row kernel without sums has no loop
+                target = 0
+                break
             branch, position = _BRANCH.match(self.instructions[position]), position + 1
             if branch:
                 target = self.labels[branch[3]]
@@ -106,9 +109,13 @@ def chosen(task: Task) -> Kernel:
     """The kernel that a task runs on aligned arrays, compiled without the module's others."""
     module = BACKEND.module(task := paired_up(task))
     offsets = [operand.offset for operand in task.layout.operands]
-    entry = geometry.configure(module, task.layout, task.parts, offsets).entry
+    entry = geometry_of(module, task, offsets).entry
     alone = module._replace(form=module.form._replace(entries=(entry,)))
-    return disassemble(print_module(alone))[entry.name]
+    kernel = disassemble(source_of(alone))[entry.name]
+    if isinstance(module, rows.Module):
+        vectors = task.layout.shape[-1] / (module.team * entry.lanes)
+        return kernel._replace(lanes=entry.lanes, in_flight=vectors)
+    return kernel
 
 
 def fusion(case: Case, dtype: np.dtype, backward: bool) -> tuple[Kernel, float]:

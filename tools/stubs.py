@@ -17,6 +17,7 @@ TARGET = Path(ops.__file__).with_suffix(".pyi")
 HEAD = """\
 # Written by tools/stubs.py.
 # mypy: disable-error-code="override"
+from collections.abc import Sequence
 from typing import Any, Literal, SupportsFloat
 
 from cudnn_act.devices.base import StreamLike
@@ -40,9 +41,8 @@ class _{title}(Op):
 
 def parameter(declared, takes, annotation):
     choices = f"Literal{list(get_args(annotation))}"
-    kind = {Takes.AXIS: "int", Takes.NUMBER: "SupportsFloat", Takes.CHOICE: choices}.get(
-        takes, "object"
-    )
+    kinds = {Takes.AXIS: "int", Takes.AXES: "int | Sequence[int] | None", Takes.FLAG: "bool"}
+    kind = (kinds | {Takes.NUMBER: "SupportsFloat", Takes.CHOICE: choices}).get(takes, "object")
     default = "..." if declared.default in (float("inf"), -float("inf")) else repr(declared.default)
     return f"{declared.name}: {kind}" + f" = {default}" * (declared.default is not declared.empty)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cudnn_act.backends.layout import Layout
+from cudnn_act.formula.phases import BLOCK
 from cudnn_act.formula.program import Program
 
 #: The values of ``cudnnActivationMode_t`` that this library uses.
@@ -27,6 +29,10 @@ class Task(NamedTuple):
 
     The summed axes are dealt out to ``parts`` independent partial totals. Part ``p`` of a sum goes
     ``p * layout.kept`` elements after part 0.
+
+    A program that ``is_rowwise`` reduces or rotates the layout's last axis. Along that axis each
+    operand is contiguous, or has one value per row. Its sums keep that axis, and the axes that they
+    sum come just before it. Each part takes the same number of consecutive rows, but for the last.
     """
 
     program: Program
@@ -36,6 +42,20 @@ class Task(NamedTuple):
     threads: Callable[[], int] | None = None
     #: The mode, if cuDNN runs it.
     native: Native | None = None
+    #: Whether its sums are results that must stay accurate for any number of terms.
+    compensated: bool = False
+
+    @property
+    def per_row(self) -> tuple[bool, ...]:
+        """Of each operand, whether it has one value along the last axis."""
+        return tuple(not operand.strides[-1] for operand in self.layout.operands)
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """How many groups of rows have sums of their own, and how many rows are in each."""
+        *outer, width = self.layout.shape
+        groups = self.layout.kept // width if self.layout.sums else 1
+        return groups, math.prod(outer) // groups
 
 
 class Launch:
@@ -52,6 +72,9 @@ class Launch:
 
 class Backend:
     """Runs tasks on one kind of device."""
+
+    #: The most elements in a row that one kernel reduces. It is ``BLOCK`` or a small multiple.
+    longest_row = BLOCK
 
     def check(self) -> str:
         """Describe what runs here, or raise ``BackendUnavailableError``."""
@@ -74,6 +97,10 @@ class Backend:
 
     def parts(self, layout: Layout) -> int:
         """How many partial totals to make. Depends on the layout alone, so that sums repeat."""
+        raise NotImplementedError
+
+    def row_parts(self, groups: int, rows: int, width: int, /) -> int:
+        """``parts`` for a rowwise task, which has this many ``rows`` in each of its ``groups``."""
         raise NotImplementedError
 
     def prepare(self, task: Task, device: Any) -> Launch:

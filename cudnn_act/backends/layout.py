@@ -86,7 +86,10 @@ class Layout(NamedTuple):
     def turned(self, rows: int, columns: int = -1) -> Layout:
         """The same work, with these two axes as the last."""
         last = [axis % len(self.shape) for axis in (rows, columns)]
-        order = [n for n in range(len(self.shape)) if n not in last] + last
+        return self.permuted([n for n in range(len(self.shape)) if n not in last] + last)
+
+    def permuted(self, order: Sequence[int]) -> Layout:
+        """The same work, with its axes in this order."""
         moved = [o._replace(strides=tuple(o.strides[n] for n in order)) for o in self.operands]
         return _regroup(self, tuple(self.shape[n] for n in order), moved)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import numbers
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -14,12 +14,16 @@ from cudnn_act.arrays.base import ArrayLibrary, NeedsFrontend, Spec, View, c_str
 from cudnn_act.calls.trace import NUMBER, Constant
 from cudnn_act.devices.base import HOST
 from cudnn_act.formula.graph import Value, is_numpy_float
+from cudnn_act.formula.reductions import AxisTuple
 from cudnn_act.support.caches import Memo
-from cudnn_act.support.dtypes import DType, UnsupportedDTypeError, is_dtype
+from cudnn_act.support.dtypes import DType, UnsupportedDTypeError, is_dtype, name_of
 from cudnn_act.support.sizes import Shape
 
 #: All that planning may know of an argument. None stands for a number, or for an absent array.
 Description: TypeAlias = Spec | Constant | None
+
+
+_MOST_AXES = 32
 
 
 class Abstract(NamedTuple):
@@ -49,7 +53,7 @@ def _classify(value: object) -> ArrayLibrary | None:
     found: ArrayLibrary | None
     if isinstance(value, Value | Abstract):
         found = _Traced() if isinstance(value, Value) else _Abstracts()
-    elif value is None or isinstance(value, str | bool | np.bool_ | enum.Enum) or is_dtype(value):
+    elif isinstance(value, str | bool | np.bool_ | enum.Enum | AxisTuple | None) or is_dtype(value):
         found = _CONSTANTS
     elif isinstance(value, numbers.Real) or is_numpy_float(value):
         found = _NUMBERS
@@ -105,6 +109,22 @@ class Arguments:
                 arrays.append(array)
         self.described, self.pointers = described, pointers
         self.arrays, self.numbers = arrays, numbers
+
+
+def is_integers(value: object) -> TypeGuard[Sequence[int]]:
+    """Whether it is a tuple or a list that could be an array, or else several axes."""
+    return isinstance(value, tuple | list) and all(
+        isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in value
+    )
+
+
+def stand_in(value: Any) -> object:
+    """For an array of any library, an ``Abstract`` one that gives the same trace if it can."""
+    if library_of(value) is None or isinstance(value, Abstract):
+        return value
+    name = name_of(getattr(value, "dtype", None))
+    rank = len(value.shape) if hasattr(value, "shape") else _MOST_AXES
+    return Abstract((1,) * rank, DType(name) if name in list(DType) else DType.FLOAT64)
 
 
 def library_for(value: object, name: str) -> ArrayLibrary:

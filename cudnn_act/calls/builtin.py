@@ -8,6 +8,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args, get_origin
 
+import numpy as np
+
 from cudnn_act.backends.base import Native
 from cudnn_act.calls.definition import PythonFunction, results_of
 from cudnn_act.formula.gradient import Closure, Differentiable, opaque, without_derivative
@@ -26,6 +28,7 @@ from cudnn_act.formula.nodes import Shortenable
 from cudnn_act.formula.parameters import Domain
 from cudnn_act.formula.precision import SHORT, SINGLE
 from cudnn_act.formula.primitives import Kind
+from cudnn_act.formula.reductions import axes_of
 
 
 class Takes(enum.Enum):
@@ -36,14 +39,16 @@ class Takes(enum.Enum):
     CONDITION = enum.auto()
     NUMBER = enum.auto()
     AXIS = enum.auto()
+    AXES = enum.auto()  # of the first argument
+    FLAG = enum.auto()
     CHOICE = enum.auto()
     CODES = enum.auto()  # an 8-bit array, or what ``ARRAY`` takes
     DTYPE = enum.auto()
 
 
 def _takes(annotation: object) -> Takes:
-    if annotation is int:
-        return Takes.AXIS
+    if annotation in (int, bool):
+        return Takes.AXIS if annotation is int else Takes.FLAG
     if get_origin(annotation) is Literal:
         return Takes.CHOICE
     if rules := getattr(annotation, "__metadata__", ()):
@@ -77,11 +82,16 @@ class BuiltIn(PythonFunction):
     def takes(self) -> list[Takes]:
         return list(map(_takes, self.annotations))
 
-    def inline(self, values: Sequence[object]) -> Value:
+    def inline(self, values: Sequence[object]) -> Value | tuple[Value, ...]:
         admitted = list(map(self._admit, self.names, self.takes, self.annotations, values))
+        if Takes.AXES in self.takes:
+            n = self.takes.index(Takes.AXES)
+            admitted[n] = axes_of(real(admitted[0]), admitted[n], f"{self.name}: axis")
         if (whole := opaque(self.name, *admitted)) is not None:
             return whole
-        (result,) = results_of(self, self.body(*admitted))
+        result, *others = results_of(self, self.body(*admitted))
+        if others:
+            return result, *others
         traced = [value for value in admitted if isinstance(value, Value)]
         narrow = all(dtype_of(value).size == 2 for value in traced if value.leaves)
         if self.has_short_form and narrow and precision() is SINGLE:
@@ -93,8 +103,14 @@ class BuiltIn(PythonFunction):
 
     def _admit(self, name: str, takes: Takes, annotation: object, value: object) -> object:
         label = f"{self.name}: {name}"
-        if takes in (Takes.AXIS, Takes.DTYPE) or (takes is Takes.OPTIONAL_ARRAY and value is None):
+        if takes in (Takes.AXIS, Takes.AXES, Takes.DTYPE):
             return value
+        if takes is Takes.OPTIONAL_ARRAY and value is None:
+            return value
+        if takes is Takes.FLAG:
+            if not isinstance(value, bool | np.bool_):
+                raise TypeError(f"{label} must be True or False")
+            return bool(value)
         if takes is Takes.CODES and isinstance(value, Value) and value.kind is Kind.BITS:
             return value
         if takes is Takes.CHOICE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -20,7 +21,8 @@ from cudnn_act.devices.base import HOST
 from cudnn_act.formula.channels import Shapes, Walk
 from cudnn_act.formula.hoisting import hoist
 from cudnn_act.formula.precision import DOUBLE, SINGLE
-from cudnn_act.formula.program import Lowered, blended
+from cudnn_act.formula.primitives import Kind
+from cudnn_act.formula.program import Lowered, adding, blended
 from cudnn_act.support.dtypes import DType
 from cudnn_act.support.sizes import Shape
 
@@ -84,18 +86,26 @@ class Call:
         dtype = model.dtype if self.floats else dtype
         self.device = model.device
         precision = DOUBLE if dtype is DType.FLOAT64 else SINGLE
-        variant = Variant(tuple(roles), selected, precision, dtype, model.library.int8_conditions)
+        ranks, conditions = tuple(len(a.shape) for a in arrays), model.library.int8_conditions
+        variant = Variant(tuple(roles), selected, precision, dtype, conditions, ranks)
         self.trace = trace(variant)
         if DType.FLOAT64 in self.trace.dtypes:
             self.trace = trace(variant._replace(precision=DOUBLE))
         self.precision, self.leaves = self.trace.graph.precision, self.trace.leaves
-        self._model = model
+        self.model = model
 
     def measure(self) -> None:
         """Work out the shapes. A planner does this first, unless it only wants the trace."""
-        model, self.shapes = self._model, Shapes(self.leaves, [spec.shape for spec in self.arrays])
-        self.shape = self.shapes.broadcast(self.trace.used) if self.trace.used else model.shape
-        self.results = [dense_like(model, self.shape, dtype) for dtype in self.trace.dtypes]
+        model, trace = self.model, self.trace
+        self.shapes = Shapes(self.leaves, [spec.shape for spec in self.arrays])
+        if trace.reduces:
+            shapes = [self.shapes.broadcast(result.leaves) for result in trace.results]
+        else:
+            shapes = [self.shapes.broadcast(trace.used) if trace.used else model.shape]
+            shapes *= len(trace.results)
+        #: That of the first result, and of all unless the formula reduces.
+        self.shape = shapes[0]
+        self.results = list(map(functools.partial(dense_like, model), shapes, trace.dtypes))
 
     def per_result(self, name: str, given: list[Spec | None]) -> list[Spec | None]:
         """Check that ``out`` or ``dy`` has the form of what the formula returns."""
@@ -177,8 +187,17 @@ class Call:
         return commands, lowered._replace(program=main.program), rest
 
     def generated(self, backend: str, lowered: Lowered, layout: Layout, parts: int = 1) -> Command:
-        task = Task(lowered.program, layout, parts, self.results[0].library.threads)
+        threads, compensated = self.model.library.threads, self.trace.reduces and bool(layout.sums)
+        task = Task(lowered.program, layout, parts, threads, None, compensated)
         return Command(dispatch.backend(backend), task, lowered.scalars.pack)
+
+    def copy(self, backend: str, shape: Shape, source: Operand, target: Operand) -> Command:
+        """Copy an array. Floats may change their dtype on the way."""
+        kind = Kind.REAL if source.dtype.is_float else Kind.BITS
+        if kind is Kind.BITS:
+            source, target = (each._replace(dtype=DType.UINT8) for each in (source, target))
+        layout = collapse(Layout(shape, (source,), (target,)))
+        return self.generated(backend, adding(self.precision, 1, 1, kind), layout)
 
     def recipe(
         self, choice: dispatch.Choice, results: list[int], commands: list[Command], is_tuple: bool
@@ -190,7 +209,7 @@ class Call:
         if self.request.blend is not None and choice.name != "cudnn":
             commands = [self._blending(command, results) for command in commands]
         packers = [command.scalars for command in commands]
-        if 0 in self.shape:
+        if 0 in self.shape or not commands:
             packers.append(self.trace.forward.scalars.pack)
         return Recipe(
             self.device, choice, self.specs, self.names, results, commands, packers, is_tuple

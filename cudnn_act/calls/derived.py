@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from cudnn_act.calls.definition import Definition, PythonFunction, results_of
 from cudnn_act.formula.channels import halves, splits
 from cudnn_act.formula.conversions import as_result, cast
-from cudnn_act.formula.gradient import directional, gradients, moving
+from cudnn_act.formula.gradient import directional, gradients, is_across_a_collective, moving
 from cudnn_act.formula.graph import (
     Graph,
     Leaf,
@@ -22,12 +22,14 @@ from cudnn_act.formula.graph import (
     ancestry,
     current,
     dtype_of,
+    members,
     real,
     substituted,
     with_derivative,
 )
-from cudnn_act.formula.nodes import Alias, Cast, Const, Derivative, Input
+from cudnn_act.formula.nodes import Alias, Cast, Collective, Const, Derivative, Input
 from cudnn_act.formula.primitives import Kind
+from cudnn_act.formula.reductions import Spans
 from cudnn_act.support.dtypes import DType
 
 
@@ -40,14 +42,24 @@ def _rates(
     values: Sequence[object],
     tangents: Sequence[object],
     kept: Sequence[int] | None = None,
-    finish: Callable[[Value], Value] = lambda result: result,
+    *,
+    elementwise: bool = False,
 ) -> object:
-    """Forward mode: the tangent of each result, or of those ``kept``, with its shape and dtype."""
+    """Forward mode: the tangent of each result, or of those ``kept``, with its shape and dtype.
+
+    If it is to be ``elementwise``, each element of a result must depend on one of each argument.
+    """
     arguments, tag = moving(values, tangents)
     results = results_of(of, returned := of.inline(arguments))
     rates = []
     for result in results if kept is None else [results[n] for n in kept]:
-        rate = alias(directional(finish(result), tag), *results)
+        if elementwise and is_across_a_collective(result, tag):
+            raise TypeError(
+                f"an element of {of.name}'s result depends on a whole row, so it has no one "
+                "derivative; use backward, or torch's or JAX's transforms"
+            )
+        rate = directional(result if elementwise else as_result(result), tag)
+        rate = alias(rate, *([result] if current().reduces else results))
         rates.append(cast(rate, result.op.dtype) if isinstance(result.op, Cast) else rate)
     return tuple(rates) if isinstance(returned, tuple | list) else rates[0]
 
@@ -73,9 +85,8 @@ class Partial(Definition):
                 "array; name a float argument with wrt="
             )
         known = len(graph.moved)
-        rates = _rates(
-            self._of, values, [1.0 if n == position else None for n in range(len(values))]
-        )
+        tangents = [1.0 if n == position else None for n in range(len(values))]
+        rates = _rates(self._of, values, tangents, elementwise=True)
         leaves = real(values[position]).leaves
         for before, after in graph.moved[known:]:
             newest = after.leaves.bit_length() - 1
@@ -103,7 +114,7 @@ class Tangent(Definition):
 
     def inline(self, values: Sequence[object]) -> object:
         half = len(self._of.names)
-        return _rates(self._of, values[:half], values[half:], self._kept, as_result)
+        return _rates(self._of, values[:half], values[half:], self._kept)
 
 
 class DyDotTangent(Tangent):
@@ -111,6 +122,7 @@ class DyDotTangent(Tangent):
 
     For the Jacobian J, (Jᵀ dy) · v = dy · (J v). This op computes the terms on the right, so one
     backward pass through it gives the gradient's gradient, for the arguments and each dy at once.
+    The results of a formula that reduces may differ in shape, so it gives a tuple of terms.
     """
 
     def __init__(self, of: Definition, kept: tuple[int, ...]) -> None:
@@ -121,8 +133,10 @@ class DyDotTangent(Tangent):
     def inline(self, values: Sequence[object]) -> object:
         rates = results_of(self, super().inline(values[: self._count]))
         dys = map(real, values[self._count :])
-        total = functools.reduce(operator.add, map(operator.mul, rates, dys))
-        return cast(total, _arithmetic(rates))
+        terms, dtype = map(operator.mul, rates, dys), _arithmetic(rates)
+        if current().reduces:
+            return tuple(cast(term, dtype) for term in terms)
+        return cast(functools.reduce(operator.add, terms), dtype)
 
 
 def _arithmetic(results: Sequence[Value]) -> DType:
@@ -135,10 +149,19 @@ class Pullback(Definition):
 
     It gives the gradients for the arguments at ``positions``, in float32 or float64. Each has the
     result's shape: the sum over an argument's broadcast axes is left to the caller.
+
+    For a formula that reduces, ``spans`` has the axes that each argument spans, and a gradient
+    may have been summed over some of the others.
     """
 
-    def __init__(self, of: Definition, kept: tuple[int, ...], positions: tuple[int, ...]) -> None:
-        self._of, self._kept, self._positions = of, kept, positions
+    def __init__(
+        self,
+        of: Definition,
+        kept: tuple[int, ...],
+        positions: tuple[int, ...],
+        spans: tuple[frozenset[int], ...] = (),
+    ) -> None:
+        self._of, self._kept, self._positions, self._spans = of, kept, positions, spans
         self.name = of.name
         self.names = (*of.names, *(f"dy {len(of.names)} of result {n}" for n in kept))
 
@@ -151,38 +174,49 @@ class Pullback(Definition):
         results = results_of(self._of, self._of.inline(arguments))
         indices = {value.index for value in wanted.values()}
         seeds = [(as_result(results[n]), dy) for n, dy in zip(self._kept, dys, strict=True)]
-        found = {n.index: g for n, g in gradients(seeds, lambda node: node.index in indices)}
-        shares = (alias(found.get(v.index, real(0)), *dys) for v in wanted.values())
+        arrays = ((n, v) for n, v in enumerate(values[: len(self._spans)]) if isinstance(v, Value))
+        of_leaf = {leaf: self._spans[n] for n, value in arrays for leaf in members(value.leaves)}
+        spans = Spans(of_leaf, seeds) if graph.reduces else None
+        found = {n.index: g for n, g in gradients(seeds, lambda n: n.index in indices, spans)}
+        shares = (
+            alias(found.get(v.index, real(0)), *([v] if spans else dys)) for v in wanted.values()
+        )
         return tuple(cast(share, _arithmetic(results)) for share in shares)
 
 
 class Separated(Definition):
     """The same formula, for a caller that reshapes channel arrays and slices halves itself.
 
-    Each of those ``placements`` becomes one more parameter, which only has to be broadcast.
+    Each of those ``placements`` becomes one more parameter, which only has to be broadcast. Axes
+    are counted as if the arrays had these ``ranks``, so a caller may put further axes in front.
     """
 
-    def __init__(self, of: Definition, placements: int) -> None:
-        self._of = of
+    def __init__(self, of: Definition, placements: int, ranks: tuple[int, ...]) -> None:
+        self._of, self._ranks = of, ranks
         self.name = of.name
         self.names = (*of.names, *(f"channel array {len(of.names) + n}" for n in range(placements)))
 
     def inline(self, values: Sequence[object]) -> object:
-        leaves, own = current().leaves, len(self._of.names)
-        given, bare = len(leaves), list(map(_without_aliases, values[:own]))
-        returned = self._of.inline(bare)
+        graph, own = current(), len(self._of.names)
+        leaves, bare = graph.leaves, list(map(_without_aliases, values[:own]))
         meant = {
             v.op.leaf: values[n]
             for n, v in enumerate(bare)
             if isinstance(v, Value) and isinstance(v.op, Input)
         }
-        meant |= dict(enumerate(values[own:], given))
-        leaves[given:] = [
-            Leaf(leaf.array, leaf.name) for leaf in leaves[given:]
-        ]  # nothing reads them now
+        given, ranks = len(leaves), graph.ranks
+        graph.ranks = ranks | {leaves[n].array: r for n, r in zip(meant, self._ranks, strict=False)}
+        returned = self._of.inline(bare)
+        graph.ranks = ranks
+        placed = [n for n in range(given, len(leaves)) if leaves[n].parent is not None]
+        meant |= dict(zip(placed, values[own:], strict=True))
         results = substituted(
             results_of(self._of, returned), lambda leaf, _: typing.cast(Value, meant[leaf])
         )
+        # Nothing reads the other leaves now, and the new arrays' shapes need not fit them.
+        alive = {node.op.leaf for node in ancestry(results) if isinstance(node.op, Collective)}
+        for n in set(range(given, len(leaves))) - alive:
+            leaves[n] = Leaf(leaves[n].array, leaves[n].name)
         return tuple(results) if isinstance(returned, tuple | list) else results[0]
 
 
@@ -240,6 +274,7 @@ class CustomDerivative(PythonFunction):
             raise TypeError(f"{self.name}() has a derivative= rule, so it must return one value")
         (result,) = results_of(self, returned)
         traced = {n: value for n, value in enumerate(values) if isinstance(value, Value)}
+        _refuse_collectives(self.name, [result], traced.values())
         args = [self._as_read(n, value, result, graph.moved[known:]) for n, value in traced.items()]
         fixed = tuple(None if n in traced else (type(v), v) for n, v in enumerate(values))
         captured = _captured(result, traced.values(), graph.moved[known:], first)
@@ -267,6 +302,15 @@ class CustomDerivative(PythonFunction):
                 "channels only as it is passed, and in one way; do the rest outside the function"
             )
         return after
+
+
+def _refuse_collectives(name: str, results: Iterable[Value], args: Iterable[Value]) -> None:
+    given = {node.index for node in ancestry(args)}
+    if any(isinstance(n.op, Collective) and n.index not in given for n in ancestry(results)):
+        raise TypeError(
+            f"a derivative= rule describes one element, so neither {name}() nor its rule can "
+            "reduce or use rope; do that outside, and pass the result as an argument"
+        )
 
 
 def _captured(
@@ -312,6 +356,7 @@ class _UsersRule:
                 f"the derivative= rule of {function.name}() returned None; return a value, with 0 "
                 "for an array that should get no gradient"
             )
+        _refuse_collectives(function.name, (p for p in partials if isinstance(p, Value)), traced)
         if len(partials) > (arrays := sum(map(_is_float_array, values))):
             raise ValueError(
                 f"the derivative= rule of {function.name}() returned {len(partials)} values, but "

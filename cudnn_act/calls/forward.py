@@ -5,11 +5,9 @@ from __future__ import annotations
 from cudnn_act.backends.layout import Layout, collapse
 from cudnn_act.calls import cudnn
 from cudnn_act.calls.call import Call, dense_like
+from cudnn_act.calls.reducing import Goal, plan_reducing
 from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.formula.channels import splits
-from cudnn_act.formula.primitives import Kind
-from cudnn_act.formula.program import adding
-from cudnn_act.support.dtypes import DType
 
 
 def plan_forward(call: Call) -> Recipe:
@@ -23,6 +21,10 @@ def plan_forward(call: Call) -> Recipe:
     }
     targets = [given[n] if n in given else call.allocate(r) for n, r in enumerate(call.results)]
     choice, commands = cudnn.plan(call, targets[0])
+    if call.trace.reduces:
+        goals = [Goal(call.specs[slot].shape, call.whole(slot)) for slot in targets]
+        commands = plan_reducing(call, choice.name, call.trace.forward, goals)
+        return call.recipe(choice, targets, commands, is_tuple)
     if choice.name != "cudnn":
         lowered = call.trace.forward
         copies, commands = _set_aside(call, choice.name) if given else ({}, [])
@@ -48,9 +50,5 @@ def _set_aside(call: Call, backend: str) -> tuple[dict[int, int], list[Command]]
         if splits(call.leaves, leaf) and spec.shape == call.shape and array not in copies:
             copies[array] = call.allocate(dense_like(call.results[0], spec.shape, spec.dtype))
             source, copy = call.whole(array), call.whole(copies[array])
-            if not spec.dtype.is_float:
-                source, copy = (each._replace(dtype=DType.UINT8) for each in (source, copy))
-            program = adding(call.precision, 1, 1, Kind.REAL if spec.dtype.is_float else Kind.BITS)
-            layout = collapse(Layout(spec.shape, (source,), (copy,)))
-            commands.append(call.generated(backend, program, layout))
+            commands.append(call.copy(backend, spec.shape, source, copy))
     return copies, commands

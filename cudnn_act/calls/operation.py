@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cudnn_act.arrays.base import NeedsFrontend
 from cudnn_act.calls import cudnn
-from cudnn_act.calls.arguments import Abstract, Arguments
+from cudnn_act.calls.arguments import Abstract, Arguments, is_integers, stand_in
 from cudnn_act.calls.backward import plan_backward
 from cudnn_act.calls.call import Call, Request
 from cudnn_act.calls.definition import Definition
@@ -22,6 +22,8 @@ from cudnn_act.calls.replay import Replays
 from cudnn_act.calls.runner import Recipe, Runner, as_floats, compiled, evaluate
 from cudnn_act.calls.trace import Inferred, Trace
 from cudnn_act.devices.base import StreamLike, check_stream
+from cudnn_act.formula.graph import ArrayAsAxisError, Value
+from cudnn_act.formula.reductions import AxisTuple
 from cudnn_act.support.owner import Owner
 
 Values: TypeAlias = tuple[object, ...]
@@ -55,6 +57,7 @@ FRONTENDS: dict[str, Callable[[], Frontend]] = {}
 
 #: Calls share their requests, because a look-up is quicker than making a named tuple.
 _request = functools.lru_cache(maxsize=256)(Request)
+_SEQUENCES = frozenset((tuple, list))
 _TRACE: Callable[[Call], Trace] = operator.attrgetter("trace")
 
 
@@ -78,6 +81,8 @@ class Operation:
         self._origin = origin
         self._cache = PlanCache(definition)
         self._derived: dict[object, Operation] = {}
+        #: The positions of the parameters that have turned out to take axes.
+        self._axis_positions: set[int] = set()
 
     def forward(
         self,
@@ -96,6 +101,7 @@ class Operation:
             result = self.replays.run(stream, descriptor, backend, blend, values, out)
             if result is not None:
                 return result
+        values = self.with_axes(values)
         try:
             arguments, request = self._gather(values, out, backend, blend)
         except NeedsFrontend as signal:
@@ -126,6 +132,7 @@ class Operation:
         if result is not None:
             return result
         several, names, outs = _targets(wrt, out)
+        values = self.with_axes(values)
         try:
             # A tuple is one dy per result only if the formula returns a tuple. Else it is an array.
             dys = dy if isinstance(dy, tuple | list) and self.trace(values).is_tuple else None
@@ -172,8 +179,36 @@ class Operation:
         evaluate([self.trace(values).forward.scalars.pack], floats)
 
     def infer(self, values: Values) -> Inferred:
-        """The shape of the result, for arguments whose arrays are ``Abstract``."""
+        """The shapes of the results, for arguments whose arrays are ``Abstract``."""
         return self.trace(values).infer([v.shape for v in values if isinstance(v, Abstract)])
+
+    def with_axes(self, values: Values) -> Values:
+        """``values``, with each tuple of integers marked that the formula uses as axes.
+
+        Any other tuple is an array. Only a trace can tell the two apart.
+        """
+        if _SEQUENCES.isdisjoint(map(type, values)) or Value in map(type, values):
+            return values
+        undecided = {n: value for n, value in enumerate(values) if is_integers(value)}
+        while undecided:
+            for n in self._axis_positions & undecided.keys():
+                axes = AxisTuple(tuple(map(int, undecided.pop(n))))
+                values = (*values[:n], axes, *values[n + 1 :])
+            if not undecided or (found := self._used_as_axis(values)) not in undecided:
+                break
+            self._axis_positions.add(found)
+        return values
+
+    def _used_as_axis(self, values: Values) -> int:
+        """The position of an array that the formula uses as an axis, or -1."""
+        stand_ins = tuple(map(stand_in, values))
+        try:
+            self.trace(stand_ins)
+        except ArrayAsAxisError as error:
+            return [n for n, each in enumerate(stand_ins) if type(each) is Abstract][error.array]
+        except (TypeError, ValueError):
+            pass  # the call itself will raise that
+        return -1
 
     def derived(self, kind: Callable[..., Definition], *details: object) -> Operation:
         """The operation of ``kind(self.definition, *details)``, for a class of ``derived.py``."""
@@ -189,7 +224,7 @@ class Operation:
         self.replays.clear()
 
     def _shapeless(self, values: Values) -> Arguments:
-        bare = [value._replace(shape=()) if type(value) is Abstract else value for value in values]
+        bare = [v._replace(shape=(1,) * len(v.shape)) if type(v) is Abstract else v for v in values]
         return Arguments(self.name, self.names, bare)
 
     def _gather(
@@ -204,7 +239,7 @@ class Operation:
         self, member: str, values: Values, out: object, backend: str | None, blend: Blend
     ) -> tuple[Arguments, Request]:
         try:
-            return self._gather(values, out, backend, blend)
+            return self._gather(self.with_axes(values), out, backend, blend)
         except NeedsFrontend as signal:
             arrays = FRONTENDS[signal.framework]().ARRAYS
             raise ValueError(f"{member} cannot be used with {arrays}") from None

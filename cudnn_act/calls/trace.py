@@ -1,7 +1,7 @@
 """Tracing: running an op's Python function on symbolic values, which records a graph.
 
-A trace depends on the *variant* of the call: which arguments are arrays and of what dtype, and the
-values of strings and other constants. It does not depend on shapes or on numbers.
+A trace depends on the *variant* of the call: which arguments are arrays, their dtypes and ranks,
+and the values of strings and other constants. It does not depend on sizes or on numbers.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from cudnn_act.formula.nodes import Input, Number
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import Kind
 from cudnn_act.formula.program import Lowered, lower
+from cudnn_act.formula.reductions import Spans, spanned
 from cudnn_act.support.caches import Memo
 from cudnn_act.support.dtypes import DType
 from cudnn_act.support.sizes import Shape
@@ -54,6 +55,8 @@ class Variant(NamedTuple):
     #: The dtype of the results, unless the formula casts them.
     dtype: DType
     int8_conditions: bool
+    #: How many axes each array has.
+    ranks: tuple[int, ...]
 
 
 class Read(NamedTuple):
@@ -67,8 +70,9 @@ class Read(NamedTuple):
 
 class Inferred(NamedTuple):
     trace: Trace
-    shape: Shape
-    #: One per leaf: first each array as it is passed, then each use as a channel array or a half.
+    #: One per result.
+    shapes: list[Shape]
+    #: One per leaf. Each array as it is passed comes first.
     reads: list[Read]
 
 
@@ -78,6 +82,7 @@ class Trace:
     def __init__(self, definition: Definition, variant: Variant) -> None:
         self.graph = graph = Graph(variant.precision, variant.dtype)
         graph.int8_conditions, graph.power = variant.int8_conditions, power
+        graph.ranks = dict(enumerate(variant.ranks))
         self.selected = selected = dict(variant.selected)
         #: The places of the arrays among the arguments.
         self.positions = [n for n, role in enumerate(variant.roles) if isinstance(role, DType)]
@@ -105,8 +110,14 @@ class Trace:
         self.dtypes = list(map(dtype_of, self.results))
         #: The ways in which the formula reads its arrays, and as a bit mask those that matter.
         self.leaves, self.used = list(graph.leaves), 0
+        #: Whether it reduces or rotates, and along which axes. Those must not be cut into blocks.
+        self.reduces, self.whole_axes = graph.reduces, frozenset[int]()
         for result in self.results:
             self.used |= result.leaves
+        for leaf in reversed(range(len(self.leaves))):
+            if self.used >> leaf & 1 and (across := graph.across(leaf)):
+                self.used = self.used & ~(1 << leaf) | across.operand
+                self.whole_axes = self.whole_axes.union(across.axes)
         if (count := self.used.bit_count() + len(self.results) - 1) > MAX_ARRAYS:
             raise TooLargeError(
                 f"{definition.name}() reads {count} arrays{' or writes them' * self.is_tuple}, "
@@ -116,7 +127,7 @@ class Trace:
         self._gradients: Memo[object, Gradients] = Memo(64)
 
     def infer(self, given: Sequence[Shape]) -> Inferred:
-        """The result's shape, given each array's. The sizes may be a framework's symbolic ones."""
+        """The results' shapes, given each array's. The sizes may be a framework's symbolic ones."""
         shapes, dtypes = Shapes(self.leaves, given), self.graph.dtypes
         # A result that depends on no array still takes its shape from the first.
         used = self.used or 1 << next((n for n in dtypes if dtypes[n].is_float), 0)
@@ -125,11 +136,17 @@ class Trace:
             dense = Walk(given[leaf.array], c_strides(tuple(n or 1 for n in given[leaf.array]), 1))
             moves = shapes.moves(index, dense) if index in members(used) else None
             reads.append(Read(self.positions[leaf.array], moves))
-        return Inferred(self, shapes.broadcast(used), reads)
+        masks = [result.leaves if self.reduces else used for result in self.results]
+        return Inferred(self, list(map(shapes.broadcast, masks)), reads)
 
-    def gradients(self, results: tuple[int, ...], arrays: frozenset[int]) -> Gradients:
-        """The gradients for ``arrays``. Each of ``results`` gets a dy, as one more input array."""
-        key, graph = (results, arrays), self.graph
+    def gradients(self, results: tuple[int, ...], arrays: frozenset[int], at: Shapes) -> Gradients:
+        """The gradients for ``arrays``. Each of ``results`` gets a dy, as one more input array.
+
+        Only for a formula that reduces do they depend on the shapes ``at`` which they are taken.
+        """
+        read = members(self.used) if self.reduces else []
+        spanning = {leaf: spanned(at.of_leaf(leaf)) for leaf in read}
+        key, graph = (results, arrays, *spanning.values()), self.graph
         if key not in self._gradients:
             graph.limit = len(graph.nodes) + 8 * graph.limit
             with graph.recording():
@@ -138,24 +155,33 @@ class Trace:
                     (self.results[result], graph.read(Leaf(slot, "dy")))
                     for slot, result in enumerate(results, len(graph.dtypes))
                 ]
-                found = gradients(seeds, lambda node: node.op in wanted)
+                spans = Spans(spanning, seeds) if self.reduces else None
+                found = gradients(seeds, lambda node: node.op in wanted, spans)
             by_leaf = {node.op.leaf: g for node, g in found if isinstance(node.op, Input)}
-            return self._gradients.remember(key, Gradients(graph, by_leaf))
+            return self._gradients.remember(key, Gradients(graph, by_leaf, spans))
         return self._gradients[key]
 
 
 class Gradients:
     """The gradient for each leaf, as nodes of the forward graph."""
 
-    def __init__(self, graph: Graph, by_leaf: dict[int, Value]) -> None:
-        self._graph, self.by_leaf = graph, by_leaf
+    def __init__(self, graph: Graph, by_leaf: dict[int, Value], spans: Spans | None) -> None:
+        self._graph, self.by_leaf, self._spans = graph, by_leaf, spans
         self._lowered: Memo[object, Lowered] = Memo(64)
 
-    def lowered(self, groups: tuple[tuple[int, ...], ...]) -> Lowered:
-        """A program with one output per group of leaves: the sum of their gradients."""
-        if groups not in self._lowered:
+    def lowered(
+        self, groups: tuple[tuple[int, ...], ...], kept: tuple[frozenset[int], ...] = ()
+    ) -> Lowered:
+        """A program with one output per group of leaves: the sum of their gradients.
+
+        If the formula reduces, the program also sums each over all axes but those ``kept``.
+        """
+        if (groups, kept) not in self._lowered:
             with self._graph.recording():
-                terms = ([self.by_leaf[leaf] for leaf in group] or [real(0)] for group in groups)
+                terms = [[self.by_leaf[leaf] for leaf in group] or [real(0)] for group in groups]
+                if spans := self._spans:
+                    pairs = zip(terms, kept, strict=True)
+                    terms = [[spans.summed(term, axes) for term in group] for group, axes in pairs]
                 totals = [sum(rest, first) for first, *rest in terms]
-            return self._lowered.remember(groups, lower(self._graph, totals))
-        return self._lowered[groups]
+            return self._lowered.remember((groups, kept), lower(self._graph, totals))
+        return self._lowered[groups, kept]

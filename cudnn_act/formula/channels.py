@@ -10,8 +10,18 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudnn_act.formula.graph import Half, Leaf, Placement, Value, current, members, substituted
-from cudnn_act.formula.primitives import Kind
+from cudnn_act.formula.graph import (
+    NO_ARRAY,
+    Across,
+    Half,
+    Leaf,
+    Placement,
+    Value,
+    current,
+    members,
+    substituted,
+)
+from cudnn_act.formula.primitives import ROTATIONS, Kind
 from cudnn_act.support.sizes import Shape, later
 
 
@@ -33,17 +43,43 @@ def along(channels: Value, target: Value, axis: int, label: str) -> Value:
     """``channels``, which may be any expression, laid along ``target`` from ``axis`` on."""
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"axis must be an integer, got {axis!r}")
-    return _moved(
-        channels, Placement(_shaping(channels), _shaping(target), operator.index(axis), label)
-    )
+    return over(channels, target, operator.index(axis), label)
+
+
+def over(channels: Value, target: Value, axis: int | tuple[int, ...], label: str) -> Value:
+    """``along``, which also takes a tuple of all the axes that ``channels`` covers."""
+    graph = current()
+    placement = Placement(_shaping(channels), _shaping(target), axis, label)
+    if not _collectives_in(channels):
+        return _moved(channels, placement)
+    # A reduction keeps its axes, so its result is in place already. That only has to be checked.
+    if graph.rank(channels.leaves) != graph.rank(target.leaves):
+        raise TypeError(
+            f"{label} comes from a reduction, so it must have as many axes as x; reshape the "
+            "arrays that it is made of, or compute it in a call of its own"
+        )
+    graph.number(Leaf(NO_ARRAY, label, None, placement))
+    return channels
 
 
 def halves(packed: Value, interleaved: bool) -> tuple[Value, Value]:
     """The two halves of the last axis of any expression, or its even and its odd columns."""
     if not packed.leaves:
         raise TypeError("a packed op needs an array that holds both halves, got a number")
+    # A statistic of the whole row is the same for both halves.
+    if any(a.kind in ROTATIONS or -1 not in a.axes for a in _collectives_in(packed)):
+        raise TypeError(
+            "a packed op cannot follow rope, or a reduction that leaves out the last axis, in one "
+            "fused function; make two calls"
+        )
     first, second = (_moved(packed, Half(_shaping(packed), n, interleaved)) for n in range(2))
+    if first is packed:
+        raise ValueError("a packed op needs a last axis of even length, but it was reduced to 1")
     return first, second
+
+
+def _collectives_in(value: Value) -> list[Across]:
+    return [across for leaf in members(value.leaves) if (across := value.graph.across(leaf))]
 
 
 def splits(leaves: Sequence[Leaf], index: int | None) -> tuple[bool, ...]:
@@ -63,7 +99,7 @@ def _moved(value: Value, placement: Placement | Half) -> Value:
     def read(leaf: int, kind: Kind) -> Value:
         return graph.read(graph.leaves[leaf]._replace(parent=leaf, placement=placement), kind)
 
-    (placed,) = substituted([value], read)
+    (placed,) = substituted([value], read, elementwise=True)
     graph.moved.append((value, placed))
     return placed
 
@@ -82,40 +118,60 @@ def _shaping(value: Value) -> int:
 
 
 class Shapes:
-    """The shape of every leaf of a trace, for arrays of given shapes."""
+    """The shapes of a trace's leaves, for arrays of given shapes.
 
-    def __init__(self, leaves: Sequence[Leaf], arrays: Sequence[Shape]) -> None:
-        self._leaves = leaves
-        self._moves: dict[int, tuple[Shape, Shape]] = {}
-        self.of_leaf: list[Shape] = []
-        for index, leaf in enumerate(leaves):
-            if leaf.placement is None:
-                self.of_leaf.append(arrays[leaf.array])
-            elif isinstance(leaf.placement, Half):
-                given = self.broadcast(leaf.placement.whole)
-                if not given or given[-1] % 2:
-                    raise ValueError(
-                        f"the last axis holds both gate and up, so its length must be even; "
-                        f"{leaf.name} gives the shape {given}"
-                    )
-                self._moves[index] = given, (*given[:-1], given[-1] // 2)
-                self.of_leaf.append(self._moves[index][1])
-            else:
-                channels, target, axis, label = leaf.placement
-                given = self.broadcast(channels)
-                placed = channel_shape(given, self.broadcast(target), axis, label)
-                self._moves[index] = given, placed
-                self.of_leaf.append(placed)
+    The first ``checked`` leaves, by default all, are worked out at once, which raises any error.
+    """
+
+    def __init__(
+        self, leaves: Sequence[Leaf], arrays: Sequence[Shape], checked: int | None = None
+    ) -> None:
+        self._leaves, self._arrays = leaves, arrays
+        #: For a leaf that is placed or halved, the shape that it had until then.
+        self._before: dict[int, Shape] = {}
+        self._known: dict[int, Shape] = {}
+        for index in range(len(leaves) if checked is None else checked):
+            self.of_leaf(index)
+
+    def of_leaf(self, index: int) -> Shape:
+        if index not in self._known:
+            self._known[index] = self._work_out(index)
+        return self._known[index]
+
+    def _work_out(self, index: int) -> Shape:
+        array, name, _, placement = self._leaves[index]
+        if placement is None:
+            return () if array == NO_ARRAY else self._arrays[array]
+        given = self.broadcast(placement[0])
+        if isinstance(placement, Across):
+            return _after(placement, given)
+        if isinstance(placement, Half):
+            if not given or given[-1] % 2:
+                raise ValueError(
+                    f"the last axis holds both gate and up, so its length must be even; "
+                    f"{name} gives the shape {given}"
+                )
+            placed = (*given[:-1], given[-1] // 2)
+        else:
+            target = self.broadcast(placement.target)
+            placed = channel_shape(given, target, placement.axis, placement.label)
+            if array == NO_ARRAY and placed != given:
+                raise ValueError(
+                    f"{name} comes from a reduction, so its shape {given} must broadcast to x's, "
+                    f"{target}"
+                )
+        self._before[index] = given
+        return placed
 
     def broadcast(self, mask: int) -> Shape:
         """The shape of an expression of the leaves in ``mask``."""
-        shapes = [self.of_leaf[index] for index in members(mask)]
+        shapes = [self.of_leaf(index) for index in members(mask)]
         result = []
         for axis in range(-max(map(len, shapes), default=0), 0):
             sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
             if any(size != sizes[0] for size in sizes):
                 listing = ", ".join(
-                    f"{self._leaves[index].name} {self.of_leaf[index]}" for index in members(mask)
+                    f"{self._leaves[index].name} {self.of_leaf(index)}" for index in members(mask)
                 )
                 raise ValueError(
                     f"shapes do not broadcast: {listing}. Aligned from the right, sizes must be "
@@ -132,7 +188,7 @@ class Shapes:
         _, _, parent, placement = self._leaves[index]
         if parent is None:
             return array
-        given, placed = self._moves[index]
+        placed, given = self.of_leaf(index), self._before[index]
         if not isinstance(placement, Half):
             return _reshape(self.walk(parent, array, piece).broadcast_to(given), placed)
         which, rest = (placement.which, None) if piece is None else (piece % 2, piece // 2)
@@ -148,7 +204,7 @@ class Shapes:
         moves, (shape, strides, _) = self.moves(parent, array), self.walk(index, array)
         if not isinstance(placement, Half):
             return [*moves, tuple(n if step else 1 for n, step in zip(shape, strides, strict=True))]
-        if not self.walk(parent, array).broadcast_to(self._moves[index][0]).strides[-1]:
+        if not self.walk(parent, array).broadcast_to(self._before[index]).strides[-1]:
             return moves
         which, size = placement.which, shape[-1]
         every_other = placement.interleaved
@@ -160,7 +216,25 @@ class Shapes:
         ]
 
 
-def channel_shape(given: Shape, target: Shape, axis: int, label: str) -> Shape:
+def _after(across: Across, shape: Shape) -> Shape:
+    """The shape of a reduction or a rotation of a value of ``shape``."""
+    if across.kind in ROTATIONS:
+        if not shape or shape[-1] % 2:
+            raise ValueError(
+                f"rope turns pairs of columns, so the last axis must have an even length, got the "
+                f"shape {shape}"
+            )
+        return shape
+    numbered = list(enumerate(shape, -len(shape)))
+    if across.needs_elements and any(axis in across.axes and not n for axis, n in numbered):
+        raise ValueError(
+            f"an empty axis has no maximum or minimum, and the shape {shape} is reduced over the "
+            f"axes {across.axes}"
+        )
+    return tuple(1 if axis in across.axes else size for axis, size in numbered)
+
+
+def channel_shape(given: Shape, target: Shape, axis: int | tuple[int, ...], label: str) -> Shape:
     """The shape of ``target``'s rank that a channel array stands for."""
     rank = len(target)
     if math.prod(given) == 1:
@@ -168,6 +242,14 @@ def channel_shape(given: Shape, target: Shape, axis: int, label: str) -> Shape:
     if len(given) == rank and all(g in (1, t) for g, t in zip(given, target, strict=True)):
         return given
     mismatch = f"{label} of shape {given} does not fit x of shape {target}"
+    if isinstance(axis, tuple):
+        placed = tuple(size if n in axis else 1 for n, size in enumerate(target, -rank))
+        if _squeeze(given) in ((math.prod(placed),), _squeeze(placed)):
+            return placed
+        raise ValueError(
+            f"{mismatch}: pass an array of shape {tuple(target[n] for n in axis)}, which the "
+            f"reduced axes have, or one of rank {rank} that broadcasts to x"
+        )
     if not -rank <= axis < rank:
         raise ValueError(f"{mismatch}: axis={axis} is out of range for {rank} dimensions")
     start = axis % rank

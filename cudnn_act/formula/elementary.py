@@ -118,6 +118,19 @@ def decay(
     return Decay(_exp_reduced(r, rate, 2.0**-lift), power_of_two(k))
 
 
+def exp_below(x: Value, top: Value) -> Value:
+    """``exp(x - top)`` for ``x <= top``, times a factor from 0.7 to 1.5 that ``top`` decides.
+
+    Rounding ``x - top`` would cost up to 64 ULP. So it is only subtracted if it is large, and then
+    the difference is exact wherever it matters. Otherwise its power of two is taken off instead.
+    """
+    taken = where(abs(top) < 2 * vanishing_point(), 0.0, top)
+    rest, lift = top - taken, int(precision().pick(64, 512))
+    offset = precision().bias + lift - apply("rint", rest * (1 / math.log(2)))
+    r, k = reduce(at_least(x - taken, rest - vanishing_point()), 1.0, offset)
+    return Decay(_exp_reduced(r, 1.0, 2.0**-lift), power_of_two(k)).value
+
+
 def unit_for(divisor: Real) -> Value:
     """A ``unit`` for ``exp_in_units``, so small that what it drops is 0 over this divisor."""
     form = precision()

@@ -5,6 +5,10 @@ and bit tricks gives nonsense. A gradient carries the condition under which it i
 selected by it, never multiplied, so an infinity in a branch not taken cannot become a NaN.
 A partial derivative that is a product of powers takes the gradient as one more factor, so that it
 cannot overflow on the way (``monomials.py``).
+
+A gradient for a broadcast value is passed on unsummed, as one term for each element that used the
+value. It is only summed where it has to be: at a reduction's result, and where it meets a gradient
+of another shape.
 """
 
 from __future__ import annotations
@@ -19,13 +23,17 @@ from typing import Any, NamedTuple, cast
 
 from cudnn_act.formula import monomials, powers
 from cudnn_act.formula.graph import (
+    Across,
     Partials,
     Real,
     Stated,
     Value,
+    across_of,
     alias,
     ancestry,
+    collective,
     current,
+    fma,
     is_constant,
     precision,
     real,
@@ -36,7 +44,8 @@ from cudnn_act.formula.graph import (
 from cudnn_act.formula.monomials import Factor, Monomial, power_of
 from cudnn_act.formula.nodes import Alias, Cast, Const, Derivative, Opaque, Shortenable, Transparent
 from cudnn_act.formula.precision import Precision
-from cudnn_act.formula.primitives import Kind
+from cudnn_act.formula.primitives import ROTATIONS, Kind
+from cudnn_act.formula.reductions import Spans, is_statistic, largest, ties, total
 
 NO_GRADIENT = (
     "quantize has no gradient; for a straight-through one, wrap it and dequantize in "
@@ -158,10 +167,15 @@ _PARTIALS: dict[str, Callable[..., tuple[Real | Monomial, ...]]] = {
 
 
 def gradients(
-    seeds: Sequence[tuple[Value, Value]], is_wanted: Callable[[Value], bool]
+    seeds: Sequence[tuple[Value, Value]],
+    is_wanted: Callable[[Value], bool],
+    spans: Spans | None = None,
 ) -> list[tuple[Value, Value]]:
-    """Each wanted node that matters, with its gradient. A seed is a result and its dy."""
-    return [(node, flow.settled()) for node, flow in _flows(seeds, is_wanted)]
+    """Each wanted node that matters, with its gradient. A seed is a result and its dy.
+
+    ``spans`` is for a formula that reduces. In any other, all gradients have the call's shape.
+    """
+    return [(node, flow.settled()) for node, flow in _flows(seeds, is_wanted, spans)]
 
 
 def moving(args: Sequence[object], tangents: Sequence[object]) -> tuple[list[object], int]:
@@ -177,25 +191,75 @@ def moving(args: Sequence[object], tangents: Sequence[object]) -> tuple[list[obj
 
 def directional(result: Value, tag: int) -> Value:
     """The derivative of ``result`` as the arguments with this tag move at their tangents' rates."""
-    flows = _flows([(result, real(1.0))], lambda node: node.op == Alias(tag))
-    terms = [
-        flow._replace(value=_times(node.args[1], flow.value)).settled() for node, flow in flows
-    ]
-    rate = functools.reduce(operator.add, terms) if terms else real(0.0)
+    rate = _Tangents(result, tag).of(result)
     # Wrap the slope, so that a later 16-bit cast cannot switch it to shorter polynomials.
     # Otherwise fused and unfused derivatives would differ.
     return current().node(Alias(), rate) if isinstance(rate.op, Shortenable) else uncast(rate)
 
 
-def _flows(
-    seeds: Sequence[tuple[Value, Value]], is_wanted: Callable[[Value], bool]
-) -> list[tuple[Value, _Flow]]:
-    nodes = ancestry(result for result, _ in seeds)
+def is_across_a_collective(result: Value, tag: int) -> bool:
+    """Whether an argument with this tag reaches ``result`` through a reduction or a rotation."""
+    nodes = ancestry([result])
+    active = _active(nodes, lambda node: node.op == Alias(tag))
+    return any(node.index in active and across_of(node) for node in nodes)
+
+
+class _Tangents:
+    """Forward mode.
+
+    Between reductions, each element depends on one element of each source. So a reverse pass that
+    is seeded with 1 gives the partial derivatives there, and they multiply the sources' tangents.
+    """
+
+    def __init__(self, result: Value, tag: int) -> None:
+        self._moving = Alias(tag)
+        self._active = _active(ancestry([result]), lambda node: node.op == self._moving)
+        self._known: dict[int, Value] = {}
+
+    def of(self, node: Value) -> Value:
+        if node.index not in self._known:
+            self._known[node.index] = self._work_out(node)
+        return self._known[node.index]
+
+    def _work_out(self, node: Value) -> Value:
+        if node.op == self._moving:
+            return node.args[1]
+        if across := across_of(node):
+            (operand,) = node.args
+            rate = alias(self.of(operand), operand)
+            if across.kind != "max":
+                return collective(rate, across)
+            return total(where(operand < node, 0.0, rate), across.axes) / ties(node)
+        # A statistic counts as a source, so that its own derivative is taken once per row.
+        by_element = not is_statistic(node)
+
+        def is_source(other: Value) -> bool:
+            return other.index in self._active and bool(
+                other.op == self._moving or across_of(other) or (by_element and is_statistic(other))
+            )
+
+        terms = [
+            flow._replace(value=_times(self.of(source), flow.value)).settled()
+            for source, flow in _flows([(node, real(1.0))], is_source, None)
+        ]
+        return functools.reduce(operator.add, terms) if terms else real(0.0)
+
+
+def _active(nodes: Sequence[Value], is_wanted: Callable[[Value], bool]) -> set[int]:
+    """The nodes from which a gradient could flow to a wanted one."""
     active: set[int] = set()
     for node in nodes:
         depends = is_wanted(node) or any(arg.index in active for arg in _sources(node))
         if depends and node.kind is not Kind.TRUTH:
             active.add(node.index)
+    return active
+
+
+def _flows(
+    seeds: Sequence[tuple[Value, Value]], is_wanted: Callable[[Value], bool], spans: Spans | None
+) -> list[tuple[Value, _Flow]]:
+    nodes = ancestry(result for result, _ in seeds)
+    active = _active(nodes, is_wanted)
     incoming: defaultdict[int, list[_Flow]] = defaultdict(list)
     for result, dy in seeds:
         incoming[result.index].append(_Flow(dy))
@@ -203,7 +267,8 @@ def _flows(
     for node in reversed(nodes):
         if node.index not in incoming or node.index not in active:
             continue
-        flow = _merge(incoming.pop(node.index))
+        flows = incoming.pop(node.index)
+        flow = _merge(_of_one_shape(flows, node, spans), _fused_sum) if spans else _merge(flows)
         if is_wanted(node):
             found.append((node, flow))
         else:
@@ -221,13 +286,46 @@ def _sources(node: Value) -> tuple[Value, ...]:
     return node.args
 
 
-def _merge(flows: list[_Flow]) -> _Flow:
+def _of_one_shape(flows: list[_Flow], node: Value, spans: Spans) -> list[_Flow]:
+    """The gradients for ``node``, summed as far as it takes to add them up and to pass them on."""
+    by_axes: defaultdict[frozenset[int], list[_Flow]] = defaultdict(list)
+    for flow in flows:
+        by_axes[spans.of(flow.value)].append(flow)
+    kept = frozenset.intersection(*by_axes) - spans.reduced_in(node)
+    return [
+        _summed(_merge(group, _fused_sum), axes - kept, spans) for axes, group in by_axes.items()
+    ]
+
+
+def _summed(flow: _Flow, axes: frozenset[int], spans: Spans) -> _Flow:
+    """A total is live if any of its terms is."""
+    if not axes:
+        return flow
+    ordered, live = tuple(sorted(axes)), flow.live
+    if live is None or not spans.of(live) & axes:
+        return _Flow(total(flow.value, ordered), live)
+    return _Flow(total(flow.settled(), ordered), largest(real(live), ordered) > 0)
+
+
+def _plain_sum(terms: list[Value]) -> Value:
+    return functools.reduce(operator.add, terms)
+
+
+def _fused_sum(terms: list[Value]) -> Value:
+    """The sum with an ``fma`` for each product. A norm's gradient is mostly such terms."""
+    found, *rest = sorted(terms, key=lambda term: term.op == "mul")
+    for term in rest:
+        found = fma(term.args[0], term.args[1], found) if term.op == "mul" else found + term
+    return found
+
+
+def _merge(flows: list[_Flow], add: Callable[[list[Value]], Value] = _plain_sum) -> _Flow:
     if all(flow.live is flows[0].live for flow in flows):
-        return _Flow(functools.reduce(operator.add, (f.value for f in flows)), flows[0].live)
-    total = functools.reduce(operator.add, (flow.settled() for flow in flows))
+        return _Flow(add([flow.value for flow in flows]), flows[0].live)
+    added = add([flow.settled() for flow in flows])
     conditions = [flow.live for flow in flows if flow.live is not None]
     always = len(conditions) < len(flows)
-    return _Flow(total, None if always else functools.reduce(operator.or_, conditions))
+    return _Flow(added, None if always else functools.reduce(operator.or_, conditions))
 
 
 def _pull_back(node: Value, flow: _Flow, active: set[int]) -> Iterator[tuple[Value, _Flow]]:
@@ -236,6 +334,8 @@ def _pull_back(node: Value, flow: _Flow, active: set[int]) -> Iterator[tuple[Val
         raise TypeError(NO_GRADIENT)
     if isinstance(node.op, Transparent) and not isinstance(node.op, Derivative):
         yield args[0], flow
+    elif across := across_of(node):
+        yield args[0], _through_collective(node, across, flow)
     elif node.op == "select":
         condition, a, b = args
         yield a, flow.only(condition)
@@ -263,6 +363,15 @@ def _pull_back(node: Value, flow: _Flow, active: set[int]) -> Iterator[tuple[Val
                 yield arg, flow._replace(value=partial.times(flow.value))
             elif not is_constant(slope := real(partial), 0.0):
                 yield arg, _scale(flow, slope, stated=node.op not in ("mul", "fma"))
+
+
+def _through_collective(node: Value, across: Across, flow: _Flow) -> _Flow:
+    (operand,) = node.args
+    if across.kind in ROTATIONS:  # the transpose of a quarter turn is the opposite turn
+        return _Flow(-collective(flow.settled(), across))
+    if across.kind == "max":
+        flow = flow._replace(value=flow.value / ties(node)).only(~(operand < node))
+    return flow._replace(value=alias(flow.value, operand))
 
 
 def _scale(flow: _Flow, partial: Value, *, stated: bool) -> _Flow:

@@ -18,15 +18,17 @@ from cudnn_act.errors import TooLargeError
 from cudnn_act.formula.nodes import (
     Alias,
     Cast,
+    Collective,
     Const,
     Derivative,
     Input,
     NodeOp,
     Number,
+    Shortenable,
     Transparent,
 )
 from cudnn_act.formula.precision import Precision
-from cudnn_act.formula.primitives import RESULT_KIND, Kind, meaning
+from cudnn_act.formula.primitives import REDUCTIONS, RESULT_KIND, Kind, meaning
 from cudnn_act.support.dtypes import DType, refusal
 
 #: A fused GELU takes about 40 nodes. Compile time grows faster than linearly past this size.
@@ -51,7 +53,8 @@ class Placement(NamedTuple):
 
     channels: int
     target: int
-    axis: int
+    #: The first axis that it covers, or a tuple of them all.
+    axis: int | tuple[int, ...]
     label: str
 
 
@@ -63,13 +66,31 @@ class Half(NamedTuple):
     interleaved: bool
 
 
+class Across(NamedTuple):
+    """What a ``Collective`` does to a value of the leaves in ``operand``."""
+
+    operand: int
+    #: In ascending order, and counted from the last, which is -1.
+    axes: tuple[int, ...]
+    #: One of ``primitives.COLLECTIVES``.
+    kind: str
+    #: Whether it is an error if one of these axes is empty.
+    needs_elements: bool = False
+
+
 class Leaf(NamedTuple):
-    """One way of reading an array: as it is, or as its ``parent`` leaf after a placement."""
+    """One way of reading an array: as it is, or as its ``parent`` leaf after a placement.
+
+    A leaf whose ``array`` is ``NO_ARRAY`` only has a shape, such as that of a reduction's result.
+    """
 
     array: int
     name: str
     parent: int | None = None
-    placement: Placement | Half | None = None
+    placement: Placement | Half | Across | None = None
+
+
+NO_ARRAY = -1
 
 
 class Check(NamedTuple):
@@ -87,6 +108,14 @@ class NeedsConstant(Exception):  # noqa: N818  # a signal to the tracer, never s
         self.slots = slots
 
 
+class ArrayAsAxisError(TypeError):
+    """The array with this number was used as an axis. It may have been a tuple of integers."""
+
+    def __init__(self, array: int) -> None:
+        super().__init__("an axis must be an integer or a tuple of integers, but this is an array")
+        self.array = array
+
+
 class Graph:
     """The nodes of one trace. ``dtype`` is that of the call's first float array."""
 
@@ -100,6 +129,10 @@ class Graph:
         self.leaves: list[Leaf] = []
         #: The dtypes of the arrays, by their numbers.
         self.dtypes: dict[int, DType] = {}
+        #: How many axes each array has.
+        self.ranks: dict[int, int] = {}
+        #: Whether the formula has a ``Collective``. Each result then has a shape of its own.
+        self.reduces = False
         #: Whether an int8 array may be a condition, which is what pyopencl's comparisons give.
         self.int8_conditions = False
         #: Each value that was laid along channels or halved, with what became of it.
@@ -140,10 +173,29 @@ class Graph:
             self.nodes.append(self._shared[key])
         return self._shared[key]
 
-    def read(self, leaf: Leaf, kind: Kind = Kind.REAL) -> Value:
+    def number(self, leaf: Leaf) -> int:
+        """A leaf's index in ``leaves``, to which it is added if it is new."""
         if leaf not in self.leaves:
             self.leaves.append(leaf)
-        return self.node(Input(self.leaves.index(leaf)), kind=kind)
+        return self.leaves.index(leaf)
+
+    def read(self, leaf: Leaf, kind: Kind = Kind.REAL) -> Value:
+        return self.node(Input(self.number(leaf)), kind=kind)
+
+    def across(self, leaf: int) -> Across | None:
+        """What a leaf stands for, if it is a ``Collective``'s."""
+        found = self.leaves[leaf].placement
+        return found if isinstance(found, Across) else None
+
+    def rank(self, leaves: int) -> int:
+        """How many axes a value of these leaves has."""
+        ranks = [0]
+        for array, _, _, placement in (self.leaves[index] for index in members(leaves)):
+            if isinstance(placement, Placement):
+                ranks.append(self.rank(placement.target))
+            else:
+                ranks.append(self.rank(placement[0]) if placement else self.ranks[array])
+        return max(ranks)
 
 
 def current() -> Graph:
@@ -177,10 +229,12 @@ class Value:
         self.op = op
         self.kind = kind
         self.args = args
-        #: The leaves it depends on, as a bit mask. Zero means one number for the whole call.
-        self.leaves: int = 1 << op.leaf if isinstance(op, Input) else 0
+        #: The leaves that broadcast to its shape, as a bit mask. It is 0 for a plain number.
+        self.leaves: int = 0
         for arg in args:
             self.leaves |= arg.leaves
+        if isinstance(op, Input | Collective):
+            self.leaves = 1 << op.leaf
 
     __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
@@ -405,36 +459,71 @@ def alias(value: Value, *beside: Value, tag: int | None = None) -> Value:
     return current().node(Alias(tag), value, *beside)
 
 
+def collective(operand: Value, across: Across) -> Value:
+    """A reduction or a rotation of ``operand``, whose leaves take the place of ``across``'s."""
+    graph = current()
+    graph.reduces = True
+    what = "a reduction" if across.kind in REDUCTIONS else "a rotation"
+    leaf = Leaf(NO_ARRAY, what, None, across._replace(operand=operand.leaves))
+    return graph.node(Collective(graph.number(leaf)), operand)
+
+
+def across_of(node: Value) -> Across | None:
+    """What a node does, if it is a ``Collective``."""
+    return node.graph.across(node.op.leaf) if isinstance(node.op, Collective) else None
+
+
 def uncast(value: Value) -> Value:
     """The same value, which as a result would have the call's dtype."""
     return current().node(Alias(), value) if isinstance(value.op, Cast) else value
 
 
-def ancestry(roots: Iterable[Value], *, lowered: bool = False) -> list[Value]:
-    """``roots`` and all they depend on, in order. ``lowered`` omits what only derivatives need."""
+def ancestry(
+    roots: Iterable[Value], *, lowered: bool = False, elementwise: bool = False
+) -> list[Value]:
+    """``roots`` and all they depend on, in order. ``lowered`` omits what only derivatives need.
+
+    With ``elementwise`` it looks no further than the nearest reductions and rotations.
+    """
     found: dict[int, Value] = {}
     pending = list(roots)
     while pending:
         node = pending.pop()
         if node.index not in found:
             found[node.index] = node
-            pending.extend(
-                node.args[:1] if lowered and isinstance(node.op, Transparent) else node.args
-            )
+            if lowered and isinstance(node.op, Transparent):
+                pending.append(node.args[0])
+            elif not (elementwise and isinstance(node.op, Collective)):
+                pending.extend(node.args)
     return [found[index] for index in sorted(found)]
 
 
-def substituted(roots: Sequence[Value], inputs: Callable[[int, Kind], Value]) -> list[Value]:
-    """The same expressions, with ``inputs(leaf, kind)`` in place of each input."""
+def substituted(
+    roots: Sequence[Value], inputs: Callable[[int, Kind], Value], *, elementwise: bool = False
+) -> list[Value]:
+    """The same expressions, with ``inputs(leaf, kind)`` in place of each input.
+
+    With ``elementwise``, reductions stay as they are, and so go on reading the old inputs.
+    """
     graph, new = current(), dict[int, Value]()
-    for node in ancestry(roots):
+    for node in ancestry(roots, elementwise=elementwise):
         if isinstance(node.op, Input):
             new[node.index] = inputs(node.op.leaf, node.kind)
+        elif across := across_of(node):
+            new[node.index] = node if elementwise else collective(new[node.args[0].index], across)
+        elif elementwise and isinstance(node.op, Shortenable) and _has_own_reduction(node):
+            # Its short form would be recorded anew, and would reduce the new inputs.
+            new[node.index] = graph.node(Alias(), new[node.args[0].index])
         else:
             new[node.index] = graph.node(
                 node.op, *(new[a.index] for a in node.args), kind=node.kind
             )
     return [new[root.index] for root in roots]
+
+
+def _has_own_reduction(node: Value) -> bool:
+    result, *args = node.args
+    return any(all(not arg.leaves >> n & 1 for arg in args) for n in members(result.leaves))
 
 
 def members(mask: int) -> list[int]:

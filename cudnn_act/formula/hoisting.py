@@ -6,18 +6,16 @@ which runs once per distinct value. The instructions stay the same, and so do th
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from cudnn_act.formula.primitives import Kind
-from cudnn_act.formula.program import Instruction, Program
+from cudnn_act.formula.program import SOURCES, Program, extract, needed
 
 #: A pass of its own costs a launch, so it has to save one of these or as many other instructions.
 _SLOW, _ENOUGH = {"div", "sqrt", "root", "reciprocal", "quotient"}, 6
-_SOURCES = ("input", "uniform", "const")
 
 
 class Part(NamedTuple):
@@ -43,57 +41,31 @@ def hoist(program: Program, axes: tuple[int, ...], every: int) -> tuple[Part, ..
 
     # Where the main program meets a smaller float, that is a candidate.
     edge: dict[int, list[int]] = {}
-    for position in _needed(
+    for position in needed(
         steps,
         program.outputs,
         {n: 0 for n, mask in enumerate(varies) if mask != every and steps[n].kind is Kind.REAL},
     ):
         mask, (op, kind, *_) = varies[position], steps[position]
-        if mask not in (None, every) and kind is Kind.REAL and op not in _SOURCES:
+        if mask not in (None, every) and kind is Kind.REAL and op not in SOURCES:
             edge.setdefault(mask or 0, []).append(position)
 
     parts: list[Part] = []
     taken: dict[int, int] = {}
     for mask, outputs in edge.items():
-        work = [steps[n].op for n in _needed(steps, outputs, {}) if steps[n].op not in _SOURCES]
-        if len(work) >= _ENOUGH or any(op in _SLOW or op.startswith("library") for op in work):
-            parts.append(Part(*_extract(program, outputs, {}), mask))
+        if is_costly(program, outputs, ()):
+            parts.append(Part(*extract(program, outputs, {}), mask))
             taken |= {
                 position: program.inputs + n for n, position in enumerate(outputs, len(taken))
             }
     if not parts:
         return (Part(program, tuple(range(program.inputs)), every),)
-    return (*parts, Part(*_extract(program, program.outputs, taken), every))
+    return (*parts, Part(*extract(program, program.outputs, taken), every))
 
 
-def _needed(
-    steps: Sequence[Instruction], outputs: Sequence[int], given: Mapping[int, int]
-) -> list[int]:
-    """The positions that ``outputs`` depend on, looking no further than those ``given``."""
-    needed = set(outputs)
-    for position in reversed(range(len(steps))):
-        if position in needed and position not in given:
-            needed.update(steps[position].args)
-    return sorted(needed)
-
-
-def _extract(
-    program: Program, outputs: Sequence[int], given: Mapping[int, int]
-) -> tuple[Program, tuple[int, ...]]:
-    """The program for ``outputs`` that reads what is ``given``. Its uniforms are the original's."""
-    moved: dict[int, int] = {}
-    inputs: list[int] = []
-    steps: list[Instruction] = []
-    for position in _needed(program.instructions, outputs, given):
-        op, kind, args, attr = program.instructions[position]
-        moved[position] = len(steps)
-        if position in given or op == "input":
-            steps.append(Instruction("input", kind, (), len(inputs)))
-            inputs.append(given.get(position, attr))
-        else:
-            steps.append(Instruction(op, kind, tuple(moved[n] for n in args), attr))
-    results = tuple(moved[n] for n in outputs)
-    part = dataclasses.replace(
-        program, instructions=tuple(steps), outputs=results, inputs=len(inputs)
-    )
-    return part, tuple(inputs)
+def is_costly(program: Program, outputs: Iterable[int], given: Container[int]) -> bool:
+    """Whether computing ``outputs`` from what is ``given`` takes longer than reading them would."""
+    steps = program.instructions
+    found = (steps[n].op for n in needed(steps, outputs, given) if n not in given)
+    work = [op for op in found if op not in SOURCES]
+    return len(work) >= _ENOUGH or any(op in _SLOW or op.startswith("library") for op in work)

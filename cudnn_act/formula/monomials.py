@@ -28,6 +28,7 @@ from cudnn_act.formula.graph import (
     with_derivative,
 )
 from cudnn_act.formula.nodes import Derivative
+from cudnn_act.formula.reductions import is_statistic
 
 #: The product of significands may stray this many binades from 1 in float32, and stay normal.
 _ROOM = 96
@@ -57,7 +58,8 @@ class Monomial:
         if not isinstance(value.op, Derivative) or not isinstance(value.op.rule, _MonomialRule):
             return None
         found = value.op.rule.monomial(*value.args[1:])
-        return None if len(found.factors) == 2 and found.is_one_step() else found
+        is_ordinary = len(found.factors) == 2 and found.is_one_step()
+        return None if is_ordinary or found._divides_by_a_statistic() else found
 
     def times(self, value: Value) -> Value:
         """The product with ``value``. If that is a monomial too, their factors are joined."""
@@ -70,7 +72,7 @@ class Monomial:
         """Its value, as a node that is differentiated as a monomial."""
         graph, before = current(), len(current().nodes)
         # A graph with opaque nodes is translated to a framework's ops, which cannot work on bits.
-        if self.is_one_step() or graph.opaque:
+        if self.is_one_step() or self._divides_by_a_statistic() or graph.opaque:
             result = self._directly()
         else:
             result = self._scaled()
@@ -89,6 +91,17 @@ class Monomial:
         if len(fixed) == 2 or fixed == [2]:
             return fixed in ([1, 1], [-1, 1], [2]) and abs(self.coefficient) in (1, 2)
         return fixed in ([], [1], [-1])
+
+    def _divides_by_a_statistic(self) -> bool:
+        """Whether it is one value over a power of a row's statistic, as in a norm's gradient.
+
+        Dividing by the same number again and again only passes through sizes in between.
+        """
+        factors = [factor for factor in self.factors if not is_constant(factor.base, 1.0)]
+        if len(factors) != 2 or any(isinstance(power, Value) for _, power in factors):
+            return False
+        divisor, value = sorted(factors, key=lambda factor: factor.power)
+        return value.power == 1 and bool(divisor.power < 0) and is_statistic(divisor.base)
 
     def _directly(self) -> Value:
         if len(self.factors) == 1 and self.factors[0].power == -1:

@@ -32,6 +32,16 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Collective:
+    """A reduction or a rotation: a value that needs other elements of its one argument.
+
+    It has a leaf of its own, which says along which axes it works and gives it its shape.
+    """
+
+    leaf: int
+
+
+@dataclass(frozen=True)
 class Opaque:
     """A built-in op that is not written out, or its derivative for the arguments in ``wrt``."""
 
@@ -73,4 +83,4 @@ class Shortenable(Transparent):
     short: Callable[..., Any]
 
 
-NodeOp: TypeAlias = str | Const | Number | Input | Opaque | Transparent
+NodeOp: TypeAlias = str | Const | Number | Input | Collective | Opaque | Transparent

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from cudnn_act.formula.graph import Value
 
@@ -33,5 +33,7 @@ Bound: TypeAlias = Annotated[
 Condition: TypeAlias = Annotated[Value, "CONDITION"]
 #: May also be an 8-bit array, or what ``quantize`` gives.
 Codes: TypeAlias = Annotated[Value | float, "CODES"]
+#: One axis of the op's first argument, or several. The formula receives ``reductions.Axes``.
+Axis: TypeAlias = Annotated[Any, "AXES"]
 #: A NumPy or torch dtype, or a name.
 DTypeLike: TypeAlias = Annotated[object, "DTYPE"]

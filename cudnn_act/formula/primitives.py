@@ -39,6 +39,11 @@ SHORTCUTS = {
     for name in ("e4m3fn", "e5m2")
 }
 
+#: The instructions that need other elements than their own. Reductions give one value per row.
+#: A rotation turns the two halves ``(a, b)`` of a row, or each pair of its columns, to ``(-b, a)``.
+REDUCTIONS, ROTATIONS = ("sum", "max"), ("rotate_halves", "rotate_pairs")
+COLLECTIVES = REDUCTIONS + ROTATIONS
+
 
 def _fma(a: float, b: float, c: float) -> float:
     if not (math.isfinite(a) and math.isfinite(b)):

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cudnn_act.formula.graph import Graph, Leaf, Value, ancestry, real
-from cudnn_act.formula.nodes import Const, Input, Number, Transparent
+from cudnn_act.formula.graph import Graph, Leaf, Value, across_of, ancestry, real
+from cudnn_act.formula.nodes import Collective, Const, Input, Number, Transparent
 from cudnn_act.formula.precision import Precision
-from cudnn_act.formula.primitives import Kind, meaning
+from cudnn_act.formula.primitives import COLLECTIVES, Kind, meaning
 
 _FLOPS = {
     **dict.fromkeys(
         ("add", "sub", "mul", "div", "reciprocal", "quotient", "sqrt", "root", "abs"), 1
     ),
     **dict.fromkeys(("neg", "floor", "ceil", "rint", "at_least", "at_most"), 1),
-    **dict.fromkeys(("lt", "le", "eq", "ne"), 1),
+    **dict.fromkeys(("lt", "le", "eq", "ne", *COLLECTIVES), 1),
     "fma": 2,
 }
+#: The instructions that compute nothing.
+SOURCES = ("input", "uniform", "const")
 
 
 class Instruction(NamedTuple):
     """A primitive applied to earlier instructions, or one of three sources.
 
     ``input`` and ``uniform`` read the operand or scalar numbered ``attr``; ``const`` has its
-    encoding in ``attr``.
+    encoding in ``attr``. One of the ``COLLECTIVES`` has its leaf there, until it is planned.
     """
 
     op: str
@@ -53,6 +58,11 @@ class Program:
     @functools.cached_property
     def _hash(self) -> int:
         return hash((self.instructions, self.outputs))
+
+    @functools.cached_property
+    def is_rowwise(self) -> bool:
+        """Whether it reduces or rotates. A backend does that along a layout's last axis."""
+        return any(step.op in COLLECTIVES for step in self.instructions)
 
     @functools.cached_property
     def flops(self) -> int:
@@ -88,6 +98,14 @@ class Scalars:
         self._checks = [(place[check.value.index], check) for check in graph.checks]
         self._wanted = [(place[node.index], node.kind is Kind.REAL) for node in wanted]
         self._pack = struct.Struct(f"={len(wanted)}{'I' if precision.width == 32 else 'Q'}").pack
+        self._appended = b""
+
+    def followed_by(self, constants: Sequence[float]) -> Scalars:
+        """The same, with these as further uniforms."""
+        extended, size = copy.copy(self), self._precision.width // 8
+        encodings = map(self._precision.to_bits, constants)
+        extended._appended += b"".join(bits.to_bytes(size, sys.byteorder) for bits in encodings)
+        return extended
 
     def pack(self, numbers: Sequence[float]) -> bytes:
         """Validate a call's numbers and return the kernel's scalar arguments."""
@@ -101,9 +119,8 @@ class Scalars:
                 note = f", which is {rounded} in {precision.name}" * (abs(given - rounded) > 0)
                 raise ValueError(f"{complaint}, got {given}{note}")
         encode = precision.to_bits
-        return self._pack(
-            *[encode(known[n]) if is_real else known[n] for n, is_real in self._wanted]
-        )
+        words = [encode(known[n]) if is_real else known[n] for n, is_real in self._wanted]
+        return self._pack(*words) + self._appended
 
 
 class Lowered(NamedTuple):
@@ -140,11 +157,50 @@ def lower(graph: Graph, results: Sequence[Value]) -> Lowered:
         if isinstance(node.op, Input):
             emit(node, "input", attr=len(leaves))
             leaves.append(node.op.leaf)
+        elif isinstance(node.op, Collective) and (across := across_of(node)):
+            emit(node, across.kind, (use(node.args[0]),), node.op.leaf)
         elif node.leaves and not isinstance(node.op, Transparent):
             emit(node, str(node.op), tuple(map(use, node.args)))  # no backend gets an `Opaque`
     outputs = tuple(map(use, results))
     program = Program(graph.precision, tuple(instructions), outputs, len(leaves), len(uniforms))
     return Lowered(program, tuple(leaves), Scalars(graph, uniforms))
+
+
+def needed(
+    steps: Sequence[Instruction], outputs: Iterable[int], given: Container[int]
+) -> list[int]:
+    """The positions that ``outputs`` depend on, looking no further than those ``given``."""
+    found = set(outputs)
+    for position in reversed(range(len(steps))):
+        if position in found and position not in given:
+            found.update(steps[position].args)
+    return sorted(found)
+
+
+def extract(
+    program: Program, outputs: Sequence[int], given: Mapping[int, int]
+) -> tuple[Program, tuple[int, ...]]:
+    """The program for ``outputs`` that reads what is ``given``. Its uniforms are the original's.
+
+    Each of its inputs comes with the number that ``given`` has for it, or else the original had.
+    """
+    moved: dict[int, int] = {}
+    inputs: list[int] = []
+    steps: list[Instruction] = []
+    for position in needed(program.instructions, outputs, given):
+        op, kind, args, attr = program.instructions[position]
+        moved[position] = len(steps)
+        if position in given or op == "input":
+            steps.append(Instruction("input", kind, (), len(inputs)))
+            inputs.append(given.get(position, attr))
+        else:
+            attr = 0 if op in COLLECTIVES else attr
+            steps.append(Instruction(op, kind, tuple(moved[n] for n in args), attr))
+    results = tuple(moved[n] for n in outputs)
+    part = dataclasses.replace(
+        program, instructions=tuple(steps), outputs=results, inputs=len(inputs)
+    )
+    return part, tuple(inputs)
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,14 +3,17 @@
 The framework reshapes channel arrays and slices packed ones, which it knows how to batch, split and
 differentiate. What remains means the same on a block as on the whole, and on a batch as on one of
 its members. Its tangent and its pullback are such calls again.
+
+A formula that reduces is the exception along the axes that it reduces. A block must hold all of
+each of those, and its results may differ in shape.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, cast
 
 from cudnn_act.calls.arguments import Abstract
 from cudnn_act.calls.backward import wanted_arrays
@@ -18,6 +21,7 @@ from cudnn_act.calls.call import check_tuple
 from cudnn_act.calls.derived import Pullback, Separated
 from cudnn_act.calls.operation import Operation, Values, Wrt
 from cudnn_act.calls.trace import Trace
+from cudnn_act.formula.reductions import spanned
 from cudnn_act.support.sizes import Shape
 
 
@@ -68,11 +72,14 @@ class Broadcasting:
 
     def __init__(self, framework: Framework, operation: Operation, values: Sequence[Any]) -> None:
         self._framework, self._original, self._given = framework, operation, values
-        self.trace, self.shape, reads = operation.infer(framework.abstracted(values))
-        if not any(leaf.placement for leaf in self.trace.leaves):
-            del reads[len(self.trace.positions) :]  # what an earlier separation has left unused
-        placements = len(reads) - len(self.trace.positions)
-        self.operation = operation.derived(Separated, placements) if placements else operation
+        self.trace, self.shapes, reads = operation.infer(framework.abstracted(values))
+        trace, given = self.trace, len(self.trace.positions)
+        placed = [n for n, leaf in enumerate(trace.leaves) if leaf.parent is not None]
+        reads, placements = [*reads[:given], *(reads[n] for n in placed)], len(placed)
+        ranks = tuple(values[n].ndim for n in trace.positions) if trace.reduces else ()
+        self.operation = (
+            operation.derived(Separated, placements, ranks) if placed or ranks else operation
+        )
         self.values: list[Any] = [*values, *[None] * placements]
         #: By their places in ``values``, the arrays that are read.
         self.uses: dict[int, Use] = {}
@@ -98,7 +105,7 @@ class Broadcasting:
     def gradients(self, slots: tuple[int, ...], dys: Values) -> Sequence[Any]:
         """For these arrays of ``values``: the pullback at each element, summed by the framework."""
         kept = tuple(n for n, dy in enumerate(dys) if dy is not None)
-        pullback = self.operation.derived(Pullback, kept, slots)
+        pullback = pullback_of(self._framework, self.operation, self.values, kept, slots)
         shares = pullback.forward((*self.values, *(dys[n] for n in kept)))
         return [summed_to(s, self.values[n].shape) for n, s in zip(slots, shares, strict=True)]
 
@@ -107,12 +114,12 @@ class Broadcasting:
         trace, name = self.trace, self._original.name
         if trace.is_tuple:
             check_tuple(name, "dy", len(trace.results), len(dys) if is_tuple else None)
-        for dy in dys:
+        for dy, shape in zip(dys, self.shapes, strict=False):
             found = self._framework.describe(dy)
             if found is None and not (dy is None and is_tuple):
                 raise TypeError(f"dy must be an array, got {type(dy).__name__}")
-            if found and found.shape != self.shape:
-                raise ValueError(f"dy has shape {found.shape}, but must have shape {self.shape}")
+            if found and found.shape != shape:
+                raise ValueError(f"dy has shape {found.shape}, but must have shape {shape}")
         floats = {self._original.names[n]: n for n in trace.floats}
         return wanted_arrays(name, floats, wrt if isinstance(wrt, tuple) else (wrt,))
 
@@ -129,6 +136,34 @@ class Broadcasting:
         return framework.converted(functools.reduce(operator.add, parts), like)
 
 
+def pullback_of(
+    framework: Framework,
+    operation: Operation,
+    values: Sequence[object],
+    kept: tuple[int, ...],
+    positions: tuple[int, ...],
+) -> Operation:
+    """The ``Pullback`` of a reduced call."""
+    if not framework.trace(operation, values).reduces:
+        return operation.derived(Pullback, kept, positions)
+    spans = tuple(
+        spanned(found.shape if found else ()) for found in map(framework.describe, values)
+    )
+    return operation.derived(Pullback, kept, positions, spans)
+
+
+def common_shape(shapes: Sequence[Shape], whole_axes: Container[int]) -> list[int | None]:
+    """What the arrays of a call that reduces broadcast to; None for an axis that cannot be cut.
+
+    That is one that it reduces, or along which two arrays that never meet differ in length.
+    """
+    common: list[int | None] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        common.append(None if axis in whole_axes or len(sizes) > 1 else max(sizes, default=1))
+    return common
+
+
 def summed_to(array: Any, shape: Shape) -> Any:
     """The sum over the axes along which ``shape`` was broadcast to the array's."""
     padded = (1,) * (array.ndim - len(shape)) + tuple(shape)
@@ -136,13 +171,34 @@ def summed_to(array: Any, shape: Shape) -> Any:
     return (array.sum(axes) if axes else array).reshape(shape)
 
 
-def batches_first(
-    framework: Framework, values: Sequence[Any], axes: Sequence[int | None]
-) -> Values:
-    """The arguments of a reduced call on a batch, given each one's batch axis if it has one."""
+def on_batch(
+    framework: Framework,
+    operation: Operation,
+    values: Sequence[Any],
+    axes: Sequence[int | None],
+    run: Callable[[Values], Any],
+) -> tuple[list[Any], list[int | None]]:
+    """The results of a reduced call on a batch, and their batch axes, given each argument's.
+
+    ``run`` makes the call on arguments that have the batch axis in front.
+    """
     pairs = list(zip(values, axes, strict=True))
     rank = max(v.ndim + (axis is None) for v, axis in pairs if framework.describe(v))
-    return tuple(
-        v if axis is None else framework.xp.moveaxis(v, axis, 0)[:, *[None] * (rank - v.ndim)]
-        for v, axis in pairs
+    moved = [v if axis is None else framework.xp.moveaxis(v, axis, 0) for v, axis in pairs]
+    padded = (
+        v if a is None else v[:, *[None] * (rank - v.ndim)]
+        for v, a in zip(moved, axes, strict=True)
     )
+    found = run(tuple(padded))
+    results = list(found) if isinstance(found, tuple | list) else [found]
+    if not framework.trace(operation, values).reduces:
+        return results, [0] * len(results)
+    members = (
+        each if axis is None else each._replace(shape=each.shape[1:])
+        for each, axis in zip(cast("Any", framework.abstracted(moved)), axes, strict=True)
+    )
+    shapes, batched = operation.infer(tuple(members)).shapes, [r.ndim == rank for r in results]
+    return [
+        result.reshape(result.shape[0], *shape) if is_batched else result
+        for result, shape, is_batched in zip(results, shapes, batched, strict=True)
+    ], [0 if is_batched else None for is_batched in batched]

@@ -14,7 +14,7 @@ from cudnn_act.arrays import dask_arrays, library_of, numpy_arrays
 from cudnn_act.arrays.dask_arrays import as_array, empty_block
 from cudnn_act.calls.arguments import Abstract
 from cudnn_act.calls.operation import Operation, Options, Values, Wrt
-from cudnn_act.frameworks.broadcasting import Broadcasting, Framework
+from cudnn_act.frameworks.broadcasting import Broadcasting, Framework, common_shape
 from cudnn_act.frameworks.template import CallTemplate, Hole
 from cudnn_act.support import dtypes
 from cudnn_act.support.sizes import Shape
@@ -32,6 +32,8 @@ _ALL, _TUPLES = slice(None), np.empty(0, object)
 
 def forward(operation: Operation, values: Values, options: Options) -> object:
     values = _admit(values, options)
+    if _Blocked().trace(operation, values).reduces:
+        return _on_whole_rows(operation, values, options.backend)
     meta = operation.forward(_emptied(values), backend=options.backend)
     call, is_tuple = _BlockedCall(operation, values, options.backend), isinstance(meta, tuple)
     if 0 in call.shape:
@@ -45,15 +47,63 @@ def forward(operation: Operation, values: Values, options: Options) -> object:
 
 def backward(operation: Operation, dy: Any, values: Values, wrt: Wrt, options: Options) -> object:
     values, backend = _admit(values, options), options.backend
-    call = _BlockedCall(operation, values, backend)
-    is_tuple = call.trace.is_tuple and isinstance(dy, tuple | list)
+    trace = _Blocked().trace(operation, values)
+    is_tuple = trace.is_tuple and isinstance(dy, tuple | list)
     empty = _emptied(dys := _admit(tuple(dy) if is_tuple else (dy,), options))
+    if trace.reduces:
+        operation.recipe(_Blocked().abstracted(values), None, backend)  # for its checks
+        return Broadcasting(_Blocked(), operation, values).backward(dys, is_tuple, wrt)
+    call = _BlockedCall(operation, values, backend)
     operation.backward(empty if is_tuple else empty[0], _emptied(values), wrt, backend=backend)
     return call.backward(dys, is_tuple, wrt)
 
 
 def _on_blocks(call: CallTemplate, wanted: int | slice, *blocks: object) -> object:
     return call.run(call.fill(map(as_array, blocks)))[wanted]
+
+
+def _on_whole_rows(operation: Operation, values: Values, backend: str | None) -> object:
+    """A call that reduces. The chunks along each reduced axis are merged first."""
+    operation.recipe(_Blocked().abstracted(values), None, backend)  # for its checks
+    call = _BlockedCall(operation, values, backend)
+    trace, arrays = call.trace, list(call.arrays.values())
+    common = common_shape([array.shape for array in arrays], trace.whole_axes)
+    chunks = [
+        size and max((a for a in arrays if a.shape[axis] == size), key=_size).chunks[axis]
+        for axis, size in enumerate(common)
+    ]
+    axes, indexed = tuple(range(len(common))), []
+    for array in arrays:
+        own = (chunks[a] if chunks[a] and array.shape[a] == common[a] else -1 for a in axes)
+        indexed += [array.rechunk(tuple(own)), axes]
+    template = CallTemplate(call.operation, call.arguments, backend, (), trace.is_tuple)
+    task, meta = (
+        functools.partial(_on_blocks, template, _ALL),
+        _TUPLES.reshape([0] * len(axes) or -1),
+    )
+    together = da.blockwise(
+        task, axes, *indexed, token=operation.name, meta=meta, align_arrays=False
+    )
+    results = []
+    for index, (shape, dtype) in enumerate(zip(call.shapes, trace.dtypes, strict=True)):
+        meta = da.utils.meta_from_array(arrays[0], len(axes), dtype.numpy)
+        padded = (1,) * (len(axes) - len(shape)) + shape
+        # Along an axis that a result lacks, every block has the same values. The first is kept.
+        sizes = {
+            a: chunks[a] if chunks[a] and n == common[a] else (n,) * together.numblocks[a]
+            for a, n in enumerate(padded)
+        }
+        pick = functools.partial(_with_rank, len(axes), index)
+        every = da.blockwise(pick, axes, together, axes, meta=meta, adjust_chunks=sizes)
+        results.append(every[(*[0] * (len(axes) - len(shape)), *map(slice, shape))])
+    return tuple(results) if trace.is_tuple else results[0]
+
+
+_size = operator.attrgetter("size")
+
+
+def _with_rank(rank: int, index: int, results: Sequence[Any]) -> object:
+    return results[index][(None,) * (rank - results[index].ndim)]
 
 
 class _Blocked(Framework):
@@ -72,18 +122,20 @@ class _Blocked(Framework):
 class _BlockedCall(Broadcasting):
     def __init__(self, operation: Operation, values: Values, backend: str | None) -> None:
         super().__init__(_Blocked(), operation, values)
-        self._backend, self._axes = backend, tuple(range(len(self.shape)))
+        self.shape = self.shapes[0]
+        rank = max([len(self.shape), *(self.values[slot].ndim for slot in self.uses)])
+        self._backend, self._axes = backend, tuple(range(rank))
         self.arguments = tuple(
             Hole.ARRAY if n in self.uses else v for n, v in enumerate(self.values)
         )
-        #: The arrays that are read, each with the result's rank.
-        self._arrays = {
-            slot: self.values[slot][(None,) * (len(self.shape) - self.values[slot].ndim)]
+        #: The arrays that are read, all with the same rank.
+        self.arrays = {
+            slot: self.values[slot][(None,) * (rank - self.values[slot].ndim)]
             for slot in sorted(self.uses)
         }
 
     def map(self, task: object, name: str, meta: Any, arrays: Sequence[Any] = ()) -> Any:
-        arrays = _split_alike(arrays or list(self._arrays.values()))
+        arrays = _split_alike(arrays or list(self.arrays.values()))
         indexed = [each for array in arrays for each in (array, self._axes)]
         meta = da.utils.meta_from_array(meta, len(self.shape))
         return da.blockwise(task, self._axes, *indexed, token=name, meta=meta, dtype=meta.dtype)
@@ -100,7 +152,7 @@ class _BlockedCall(Broadcasting):
             return []
         arrays = {
             slot: _widened(array) if slot in slots and self._is_added(slot) else array
-            for slot, array in self._arrays.items()
+            for slot, array in self.arrays.items()
         }
         operation, given = self.operation, [dy for dy in dys if dy is not None]
         arguments = (*(None if dy is None else Hole.ARRAY for dy in dys), *self.arguments)
@@ -114,7 +166,7 @@ class _BlockedCall(Broadcasting):
     def _is_added(self, slot: int) -> bool:
         """Whether its gradient in one block is only a part of the argument's."""
         uses = sum(use.position == self.uses[slot].position for use in self.uses.values())
-        return uses > 1 or self._arrays[slot].shape != self.shape
+        return uses > 1 or self.arrays[slot].shape != self.shape
 
     def _sum(self, shares: Any, index: int, like: Any) -> Any:
         axes = self._axes

@@ -9,6 +9,7 @@ from cudnn_act.ops import (  # noqa: F401
     maths,
     piecewise,
     precisions,
+    rowwise,
     self_gated,
 )
 from cudnn_act.ops.define import ACTIVATIONS, CATALOGUE

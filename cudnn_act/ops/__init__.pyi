@@ -1,5 +1,6 @@
 # Written by tools/stubs.py.
 # mypy: disable-error-code="override"
+from collections.abc import Sequence
 from typing import Any, Literal, SupportsFloat
 
 from cudnn_act.devices.base import StreamLike
@@ -37,9 +38,11 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "identity",
+    "layer_norm",
     "leaky_relu",
     "log",
     "log1p",
+    "log_softmax",
     "logsigmoid",
     "maximum",
     "minimum",
@@ -47,12 +50,19 @@ __all__ = [
     "power",
     "prelu",
     "quantize",
+    "quantize_dynamic",
     "quick_gelu",
     "reciprocal",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_sum",
     "reglu",
     "relu",
     "relu2",
     "relu6",
+    "rms_norm",
+    "rope",
     "round",
     "rsqrt",
     "scale_shift",
@@ -65,6 +75,7 @@ __all__ = [
     "sin",
     "sinh",
     "snake",
+    "softmax",
     "softplus",
     "softsign",
     "sqrt",
@@ -677,6 +688,59 @@ class _LikeHardsigmoid(Op):
         backend: str | None = None,
     ) -> Explanation: ...
 
+class _LikeLayerNorm(Op):
+    def __call__(
+        self,
+        x: object,
+        weight: object = None,
+        bias: object = None,
+        eps: SupportsFloat = 1e-05,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: object,
+        /,
+        x: object,
+        weight: object = None,
+        bias: object = None,
+        eps: SupportsFloat = 1e-05,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: object,
+        weight: object = None,
+        bias: object = None,
+        eps: SupportsFloat = 1e-05,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: object,
+        weight: object = None,
+        bias: object = None,
+        eps: SupportsFloat = 1e-05,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
 class _LikeLeakyRelu(Op):
     def __call__(
         self,
@@ -712,6 +776,47 @@ class _LikeLeakyRelu(Op):
         self,
         x: object,
         alpha: SupportsFloat = 0.01,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeLogSoftmax(Op):
+    def __call__(
+        self,
+        x: object,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: object,
+        /,
+        x: object,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: object,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: object,
+        axis: int | Sequence[int] | None = -1,
         *,
         out: object = None,
         stream: StreamLike | None = None,
@@ -900,6 +1005,153 @@ class _LikeQuantize(Op):
         zero_point: object = 0,
         dtype: object = "int8",
         axis: int = 1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeQuantizeDynamic(Op):
+    def __call__(
+        self,
+        x: object,
+        dtype: object = "float8_e4m3fn",
+        axis: int | Sequence[int] | None = -1,
+        floor: SupportsFloat = 1e-10,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: object,
+        /,
+        x: object,
+        dtype: object = "float8_e4m3fn",
+        axis: int | Sequence[int] | None = -1,
+        floor: SupportsFloat = 1e-10,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: object,
+        dtype: object = "float8_e4m3fn",
+        axis: int | Sequence[int] | None = -1,
+        floor: SupportsFloat = 1e-10,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: object,
+        dtype: object = "float8_e4m3fn",
+        axis: int | Sequence[int] | None = -1,
+        floor: SupportsFloat = 1e-10,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeRmsNorm(Op):
+    def __call__(
+        self,
+        x: object,
+        weight: object = None,
+        eps: SupportsFloat = 1e-06,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: object,
+        /,
+        x: object,
+        weight: object = None,
+        eps: SupportsFloat = 1e-06,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: object,
+        weight: object = None,
+        eps: SupportsFloat = 1e-06,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: object,
+        weight: object = None,
+        eps: SupportsFloat = 1e-06,
+        axis: int | Sequence[int] | None = -1,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Explanation: ...
+
+class _LikeRope(Op):
+    def __call__(
+        self,
+        x: object,
+        cos: object,
+        sin: object,
+        interleaved: bool = False,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: object,
+        /,
+        x: object,
+        cos: object,
+        sin: object,
+        interleaved: bool = False,
+        *,
+        wrt: str | tuple[str, ...] | None = None,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        x: object,
+        cos: object,
+        sin: object,
+        interleaved: bool = False,
+        *,
+        out: object = None,
+        stream: StreamLike | None = None,
+        backend: str | None = None,
+    ) -> Plan: ...
+    def explain(
+        self,
+        x: object,
+        cos: object,
+        sin: object,
+        interleaved: bool = False,
         *,
         out: object = None,
         stream: StreamLike | None = None,
@@ -1332,12 +1584,16 @@ hardswish: _LikeAbs
 """``x * relu6(x + 3) / 6``."""
 identity: _LikeAbs
 """``x``, unchanged."""
+layer_norm: _LikeLayerNorm
+"""``(x - mean) * rsqrt(variance + eps) * weight + bias``, with weights as in ``rms_norm``."""
 leaky_relu: _LikeLeakyRelu
 """``x`` if ``x > 0``, else ``alpha * x``."""
 log: _LikeAbs
 """The natural logarithm."""
 log1p: _LikeAbs
 """``log(1 + x)``, accurate near 0."""
+log_softmax: _LikeLogSoftmax
+"""``log(softmax(x, axis))``. It is accurate near 0 too, where one element outweighs the rest."""
 logsigmoid: _LikeAbs
 """``log(sigmoid(x))``."""
 maximum: _LikeMaximum
@@ -1352,10 +1608,20 @@ prelu: _LikePrelu
 """``x`` if ``x > 0``, else ``x * slope``, with a channel array as in ``scale_shift``."""
 quantize: _LikeQuantize
 """``x / scale + zero_point`` as int8, uint8, float8_e4m3fn or float8_e5m2, saturated."""
+quantize_dynamic: _LikeQuantizeDynamic
+"""``(quantize(x, scale), scale)``, with the float32 scale at which each row fills the type."""
 quick_gelu: _LikeAbs
 """``x * sigmoid(1.702 * x)``, the GELU of CLIP."""
 reciprocal: _LikeAbs
 """``1 / x``."""
+reduce_max: _LikeLogSoftmax
+"""The maximum, or NaN if any element is. Elements that tie share its gradient equally."""
+reduce_mean: _LikeLogSoftmax
+"""The mean, likewise. That of no elements is NaN."""
+reduce_min: _LikeLogSoftmax
+"""The minimum, likewise."""
+reduce_sum: _LikeLogSoftmax
+"""The sum over one axis or a tuple of axes, which stay with length 1."""
 reglu: _LikeGlu
 """``relu(gate) * up``."""
 relu: _LikeAbs
@@ -1364,6 +1630,10 @@ relu2: _LikeAbs
 """Squared ReLU: ``relu(x) ** 2``."""
 relu6: _LikeAbs
 """``min(max(x, 0), 6)``."""
+rms_norm: _LikeRmsNorm
+"""``x * rsqrt(reduce_mean(x * x, axis) + eps) * weight``."""
+rope: _LikeRope
+"""``x * cos + rotate(x) * sin``: the rotary embedding, along the last axis."""
 round: _LikeAbs
 """The nearest integer, and the even one for a tie."""
 rsqrt: _LikeAbs
@@ -1388,6 +1658,8 @@ sinh: _LikeAbs
 """The hyperbolic sine."""
 snake: _LikeSnake
 """``x + sin(alpha * x) ** 2 / (beta + 1e-9)``, with channel arrays."""
+softmax: _LikeLogSoftmax
+"""``exp(x) / reduce_sum(exp(x), axis)``, without overflow. An ``x`` of ``-inf`` gives 0."""
 softplus: _LikeSoftplus
 """``log1p(exp(beta * x)) / beta``, exact for large ``x`` without a threshold."""
 softsign: _LikeAbs

@@ -11,7 +11,9 @@ from cudnn_act.backends.base import Native
 from cudnn_act.calls.builtin import BuiltIn
 from cudnn_act.calls.operation import Operation
 from cudnn_act.formula.gradient import Differentiable
-from cudnn_act.formula.graph import Partials, Real, Value, where
+from cudnn_act.formula.graph import Partials, Real, Value, where, with_derivative
+from cudnn_act.formula.parameters import Axis
+from cudnn_act.formula.reductions import Axes
 from cudnn_act.op import Op, operation_of
 
 Formula: TypeAlias = Callable[..., Partials]
@@ -54,6 +56,11 @@ def activation(*, max_ulp: float, cudnn: Native | None = None) -> Callable[[Form
     )
 
 
+def bounded(*, max_ulp: float, has_short_form: bool = False) -> Callable[[Formula], Op]:
+    """An op of whole rows, with its error bound in float32."""
+    return lambda f: _register(BuiltIn(f, has_short_form=has_short_form, max_ulp=max_ulp))
+
+
 #: Marks a piece of other formulas that is given a derivative of its own.
 differentiable = Differentiable
 
@@ -87,6 +94,26 @@ def from_result(op: Op, *, cudnn: bool = True) -> Callable[[Formula], None]:
         definition = BuiltIn(formula, native=native)
         definition.body.rule = rule
         FROM_RESULT[own.name] = Operation(definition, (of_result, (own.name,)))
+
+    return attach
+
+
+def from_result_and_statistic(
+    op: Op, statistic: Callable[[Value, Axes], Value]
+) -> Callable[[Formula], None]:
+    """``from_result`` for an op of a row, whose result also moves with a statistic of the row.
+
+    Only the derivative of ``statistic(y, axes)`` matters. The rule takes ``y`` and that statistic,
+    and gives the slope for each.
+    """
+
+    def attach(rule: Formula) -> None:
+        def formula(y: Value, axis: Axis) -> Value:
+            return with_derivative(y, rule, y, statistic(y, axis))
+
+        name = definition_of(op).name
+        formula.__name__ = f"the gradient of {name} from its result alone"
+        FROM_RESULT[name] = Operation(BuiltIn(formula), (of_result, (name,)))
 
     return attach
 

@@ -24,6 +24,9 @@ T = TypeVar("T")
 #: What ``blend=`` takes: cuDNN's alpha and beta.
 Factors: TypeAlias = tuple[float, float] | list[float] | None
 
+#: It has any axis that a parameter may name, and an even last one.
+_ANY_SHAPE = (1,) * 15 + (2,)
+
 
 class FixedOp(Unique, Generic[T]):
     """Holds an op, the values of all its parameters but the inputs, and a resource to release."""
@@ -41,7 +44,7 @@ class FixedOp(Unique, Generic[T]):
 
     def _validate(self, parameters: Values) -> None:
         """Refuse now what no dtype would accept. Each call checks again, in its own precision."""
-        self._operation.recipe(self._stand_ins((), DType.FLOAT64) + parameters)
+        self._operation.recipe(self._stand_ins(_ANY_SHAPE, DType.FLOAT64) + parameters)
 
     def _stand_ins(self, shape: Shape, dtype: DType) -> Values:
         special = {"condition": DType.BOOL, "q": DType.INT8}

@@ -55,10 +55,15 @@ def quantize(
     """
     target = conversions.parse(dtype, "quantize: dtype", quantized=True)
     scale, zero = _affine("quantize", x, scale, zero_point, target, axis)
-    steps = x / scale
-    if not target.mantissa:
+    return encoded(x / scale, target, zero)
+
+
+def encoded(steps: Value, dtype: DType, zero: Value | None = None) -> Value:
+    """``steps + zero`` as an 8-bit type. For an integer type, ``steps`` is rounded first."""
+    if not dtype.mantissa:
         steps = apply("rint", where(steps != steps, 0.0, steps))
-    return conversions.encode(steps - (0 - zero), target)  # adding 0 would lose the sign of -0
+    # Adding 0 would lose the sign of -0.
+    return conversions.encode(steps if zero is None else steps - (0 - zero), dtype)
 
 
 @builtin

@@ -28,6 +28,14 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def fixed(size: int) -> int:
+    """A real integer. Within ``generalise``, the result then only holds for this value of it."""
+    if isinstance(size, Size):
+        size.recorder.require(f"{size.recorder.text(size)} == {size.value}")
+        return size.value
+    return size
+
+
 def generalise(
     compute: Callable[[list[int]], T], example: Sequence[int], varying: Sequence[bool]
 ) -> Callable[[Sequence[int]], T | None]:

@@ -110,9 +110,10 @@ def _second_order(ctx: Any, rates: Values, needed: Sequence[bool]) -> Sequence[A
     pairing, given = operation.derived(DyDotTangent, kept), [dys[n] for n in kept]
     of_dys = _spread(pairing.names[-len(kept) :], [dy is not None for dy in dys])
     wrt = tuple(itertools.compress((*of_dys, *operation.names), needed))
-    ones = torch.ones((), device=given[0].device).expand(given[0].shape)
+    ones = tuple(torch.ones((), device=dy.device).expand(dy.shape) for dy in given)
     try:
-        found: Sequence[Tensor] = pairing.backward(ones, (*values, *rates, *given), wrt)
+        seed = ones if TENSORS.trace(operation, values).reduces else ones[0]
+        found: Sequence[Tensor] = pairing.backward(seed, (*values, *rates, *given), wrt)
     except TooLargeError:  # each order takes twice the arrays of the one before
         if has_users_rule(TENSORS.trace(operation, values).graph):  # which torch's ops would ignore
             raise

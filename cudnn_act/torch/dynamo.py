@@ -31,7 +31,7 @@ class TracedOp:
         if (
             any(kwargs.get(name) is not None for name in ("out", "stream"))
             or not any(isinstance(value, Tensor) for value in given)
-            or not all(isinstance(value, _PLAIN + _NAMED) for value in given)
+            or not all(isinstance(value, _PLAIN + _NAMED) or _is_axes(value) for value in given)
         ):
             return _between_graphs(self.key, args, kwargs)
         named = {name: _for_a_graph(value) for name, value in kwargs.items()}
@@ -56,7 +56,13 @@ def _between_graphs(key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 _NAMED = (Op, TracedOp, types.FunctionType, types.BuiltinFunctionType)
 
 
+def _is_axes(value: object) -> bool:
+    return isinstance(value, (tuple, list)) and all(type(each) is int for each in value)
+
+
 def _for_a_graph(value: Any) -> object:
+    if _is_axes(value):
+        return tuple(value)
     if isinstance(value, (Op, TracedOp)):
         return key_of(value) if isinstance(value, Op) else value.key
     return value if isinstance(value, _PLAIN) else _key_of_function(value)

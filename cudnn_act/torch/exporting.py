@@ -14,8 +14,8 @@ from cudnn_act.calls.derived import Undecomposed
 from cudnn_act.calls.operation import Operation, Values
 from cudnn_act.calls.trace import Read
 from cudnn_act.formula.conversions import least
-from cudnn_act.formula.graph import Value, dtype_of
-from cudnn_act.formula.nodes import Cast, Const, Input, Number, Opaque, Transparent
+from cudnn_act.formula.graph import Across, Value, across_of, ancestry, dtype_of, members
+from cudnn_act.formula.nodes import Cast, Collective, Const, Input, Number, Opaque, Transparent
 from cudnn_act.formula.primitives import Kind, meaning
 from cudnn_act.support.dtypes import DType
 from cudnn_act.torch.functions import TO_TORCH
@@ -66,11 +66,30 @@ class _Translation:
 
     def result(self, node: Value) -> Tensor:
         value = self._tensor(self._value(node.args[-1]))
+        if node.graph.reduces:
+            value = self._with_its_shape(node, value)
+            return _as(
+                value.clone() if value._is_view() or any(value is t for t in self._read) else value,
+                DTYPES[dtype_of(node)],
+            )
         # The result must have the shape of every input, used or not, and must not be an input.
         entering = [each for each in _needed(node.args[-1], {}) if isinstance(each.op, Input)]
         if len(entering) < len(self._read) or any(value is tensor for tensor in self._read):
             value = torch.broadcast_tensors(value, *self._read)[0].clone()
         return _as(value, DTYPES[dtype_of(node)])
+
+    def _with_its_shape(self, node: Value, value: object) -> Tensor:
+        """The value of ``node``, broadcast against the arrays and reductions that only shape it."""
+        sources = {
+            each.op.leaf: each
+            for each in ancestry([node], elementwise=True)
+            if isinstance(each.op, Input | Collective)
+        }
+        entering = {each.index for each in ancestry([node], lowered=True, elementwise=True)}
+        others = [sources[n] for n in members(node.leaves) if sources[n].index not in entering]
+        tensors = map(self._tensor, (value, *map(self._value, others)))
+        found: Tensor = torch.broadcast_tensors(*tensors)[0] if others else next(tensors)
+        return found
 
     def _value(self, root: Value) -> Any:
         for node in _needed(root, self._known):
@@ -91,8 +110,11 @@ class _Translation:
             return _as(_as(self._tensor(args[0]), DTYPES[node.op.dtype]), self._dtype)
         if isinstance(node.op, Transparent):
             return args[0]
+        if across := across_of(node):
+            return _collective(across, self._with_its_shape(node.args[0], args[0]))
         if isinstance(node.op, Opaque):
             return self._opaque(node.op, args)
+        assert isinstance(node.op, str)
         if node.op == "select" and not isinstance(args[0], Tensor):
             return args[1] if args[0] else args[2]
         if not any(isinstance(arg, Tensor) for arg in args):
@@ -120,6 +142,17 @@ class _Translation:
             return value
         dtype = torch.bool if isinstance(value, bool) else self._dtype
         return torch.full((), float(value), dtype=dtype, device=self._read[0].device)
+
+
+def _collective(across: Across, x: Tensor) -> Tensor:
+    if across.kind == "rotate_halves":
+        first, second = x.chunk(2, -1)
+        return torch.cat((-second, first), -1)
+    if across.kind == "rotate_pairs":
+        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    if not across.axes:  # which torch would take for all
+        return x
+    return (x.sum if across.kind == "sum" else x.amax)(across.axes, keepdim=True)
 
 
 def _derivative(function: Callable[..., Tensor], position: int) -> Callable[..., Tensor]:

@@ -66,6 +66,7 @@ def _squareplus(x: Tensor, b: float) -> Tensor:
 TO_TORCH: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(functional, name) for name in _ACTIVATIONS + _PIECEWISE},
     **{name: getattr(torch, name) for name in (*_MATHS, "minimum", "maximum", "pow")},
+    "_relative_exp": lambda x, top: torch.exp(x - top),
     "_sine_squared": lambda x: torch.sin(x) ** 2,
     "clip": torch.clamp,
     "clipped_relu": lambda x, ceiling: functional.hardtanh(x, 0.0, ceiling),

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from cudnn_act import ops
 from cudnn_act.formula.channels import channel_shape
+from cudnn_act.op import Op
 from cudnn_act.torch import functions, kinks
 from cudnn_act.torch.twins import (
+    Attempt,
     FromResult,
     calling,
     has_kernels,
@@ -24,6 +26,18 @@ from cudnn_act.torch.twins import (
 
 _hardtanh = calling(functions.clip_with_flat_ends, "min_val", "max_val", like=ops.clip)
 _softplus = calling(functions.softplus_with_threshold, "beta", "threshold", has_inplace=False)
+
+
+def _along_dim(op: Op) -> Attempt:
+    """The parent handles a ``dim`` that is None or out of range, and warns or raises as it does."""
+    call = calling(op, "dim", has_inplace=False)
+
+    def attempt(module: Any, x: Tensor) -> Tensor | None:
+        if type(module.dim) is not int or not -x.dim() <= module.dim < x.dim():
+            return None
+        return call(module, x.float() if x.is_cuda and _autocasts(x) else x)
+
+    return attempt
 
 
 class CELU(FromResult, nn.CELU):
@@ -106,6 +120,13 @@ class LogSigmoid(nn.LogSigmoid):
     forward = twin_of(nn.LogSigmoid.forward, calling(ops.logsigmoid, has_inplace=False))
 
 
+class LogSoftmax(FromResult, nn.LogSoftmax):
+    """``torch.nn.LogSoftmax``, computed by ``ca.log_softmax``."""
+
+    _parent_saves = functions.Saves.RESULT
+    forward = twin_of(nn.LogSoftmax.forward, _along_dim(ops.log_softmax))
+
+
 class Mish(nn.Mish):
     """``torch.nn.Mish``, computed by ``ca.mish``."""
 
@@ -158,6 +179,13 @@ class Sigmoid(FromResult, nn.Sigmoid):
     """``torch.nn.Sigmoid``, computed by ``ca.sigmoid``."""
 
     forward = twin_of(nn.Sigmoid.forward, calling(ops.sigmoid, has_inplace=False))
+
+
+class Softmax(FromResult, nn.Softmax):
+    """``torch.nn.Softmax``, computed by ``ca.softmax``."""
+
+    _parent_saves = functions.Saves.RESULT
+    forward = twin_of(nn.Softmax.forward, _along_dim(ops.softmax))
 
 
 class Softplus(FromResult, nn.Softplus):

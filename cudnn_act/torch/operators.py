@@ -108,11 +108,14 @@ def _allocate(key: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> 
     values: Any = call.split(call.fill(tensors, numbers))[1]
     if call.wrt:
         return [torch.empty_like(values[call.operation.names.index(name)]) for name in call.wrt]
-    trace, shape, _ = call.operation.infer(TENSORS.abstracted(values))
+    trace, shapes, _ = call.operation.infer(TENSORS.abstracted(values))
     model = values[(trace.floats or trace.positions)[0]]
-    if model.ndim != len(shape) or model.shape != shape:
-        return [model.new_empty(shape, dtype=TO_TORCH[dtype]) for dtype in trace.dtypes]
-    return [torch.empty_like(model, dtype=TO_TORCH[dtype]) for dtype in trace.dtypes]
+    return [
+        torch.empty_like(model, dtype=TO_TORCH[dtype])
+        if model.ndim == len(shape) and model.shape == shape
+        else model.new_empty(shape, dtype=TO_TORCH[dtype])
+        for shape, dtype in zip(shapes, trace.dtypes, strict=True)
+    ]
 
 
 def _fake(key: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:

@@ -5,13 +5,14 @@ Each is first reduced to plain broadcasting, so that a batch is only one more ax
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.calls.operation import Operation, Options, Values
-from cudnn_act.frameworks.broadcasting import Broadcasting, batches_first
+from cudnn_act.frameworks.broadcasting import Broadcasting, on_batch
 from cudnn_act.torch.autograd import Forward, Setup, save
 from cudnn_act.torch.tensors import TENSORS
 
@@ -24,10 +25,12 @@ def forward(operation: Operation, values: Values, backend: str | None) -> object
     axes = [0 if each == level else None for each in levels]
     pairs = zip(call.values, axes, strict=True)
     bare = [v if axis is None else torch_internals.unbatched(v, level) for v, axis in pairs]
-    result = call.operation.forward(batches_first(TENSORS, bare, axes), backend=backend)
-    if isinstance(result, tuple):
-        return tuple(PRIVATE.add_batch(each, 0, level) for each in result)
-    return PRIVATE.add_batch(result, 0, level)
+    run = functools.partial(call.operation.forward, backend=backend)
+    results = tuple(
+        each if axis is None else PRIVATE.add_batch(each, axis, level)
+        for each, axis in zip(*on_batch(TENSORS, call.operation, bare, axes, run), strict=True)
+    )
+    return results if call.trace.is_tuple else results[0]
 
 
 class _Transformed(Forward):
@@ -43,4 +46,9 @@ class _Transformed(Forward):
 
     @staticmethod
     def vmap(_: object, axes: Sequence[Any], setup: Setup, *values: object) -> Any:
-        return setup.operation.forward(batches_first(TENSORS, values, axes[1:]), *setup.options), 0
+        operation, options = setup[:2]
+        results, found = on_batch(
+            TENSORS, operation, values, axes[1:], lambda batch: operation.forward(batch, *options)
+        )
+        is_tuple = TENSORS.trace(operation, values).is_tuple
+        return (tuple(results), tuple(found)) if is_tuple else (results[0], found[0])

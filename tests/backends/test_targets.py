@@ -27,6 +27,10 @@ def mixture(x, mask):
     return ca.where(mask, ca.gelu(x) - ca.softplus(x), ca.round(x) + ca.tanh(x))
 
 
+def of_rows(x):
+    return ca.rope(ca.softmax(x), x, 2.0)
+
+
 def convert(like, x):
     return x
 
@@ -39,6 +43,8 @@ def calls():
     for dtype in (oracle.HALVES[1], np.float32):
         shapes = (9, 70, 49), (70, 1), (49,)
         yield ca.fuse(lambda x, w, b: x * w + b), *(normal(shape, dtype) for shape in shapes)
+    for dtype, width in (oracle.HALVES[1], 37), (np.float32, 429), (np.float64, 20):
+        yield ca.fuse(of_rows), normal((45, 2 * width), dtype)
     ties = [
         (np.arange(1 << 19, dtype="u4") << 13) + np.uint32(low) for low in (0, 4095, 4096, 4097)
     ]

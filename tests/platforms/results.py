@@ -32,6 +32,10 @@ def results(x, other):
         yield repr(op), op(images, channels)
         for n, each in enumerate(op.backward(images, images, channels, wrt=("x", name))):
             yield f"gradient {n} of {op!r}", each
+    rows = other[: 31 * 333].reshape(31, 333)
+    for op in (ca.softmax, ca.layer_norm):
+        yield repr(op), op(rows)
+        yield f"the gradient of {op!r}", op.backward(rows, rows)
 
 
 def by_name(pairs):

@@ -23,7 +23,7 @@ EVERY_MODE = dict.fromkeys(
     ("check_forward_ad", "check_batched_grad", "check_batched_forward_grad"), True
 )
 #: Their derivatives are not the slopes of their values.
-STEPPED = {"quantize", "dequantize", "stop_gradient"}
+STEPPED = {"quantize", "quantize_dynamic", "dequantize", "stop_gradient"}
 
 
 @pytest.mark.parametrize("name", sorted(set(ops.__all__) - STEPPED))

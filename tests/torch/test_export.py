@@ -34,7 +34,7 @@ def exported(torch, model, args, **options):
     return program.module()
 
 
-@pytest.mark.parametrize("name", sorted(set(ops.__all__) - {"quantize", "dequantize"}))
+@pytest.mark.parametrize("name", [name for name in ops.__all__ if "quantize" not in name])
 def test_every_op_has_its_values_and_gradients_in_torchs_ops(torch, module, name):
     op, given = getattr(ca, name), arguments(torch, "cpu", name)
     tensors = tuple(filter(torch.is_tensor, given))

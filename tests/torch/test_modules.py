@@ -43,7 +43,16 @@ def ran_a_kernel(y):
 
 def test_what_is_exported(twins):
     assert sorted(twins.__all__) == sorted(
-        [*TWINS, "ScaleShift", "ThresholdedReLU", "backend", "convert", "revert"]
+        [
+            *TWINS,
+            "Softmax",
+            "LogSoftmax",
+            "ScaleShift",
+            "ThresholdedReLU",
+            "backend",
+            "convert",
+            "revert",
+        ]
     )
 
 

@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cudnn_act.backends.base import Backend, Launch, Task
-from cudnn_act.backends.cpu import jit, threads
+from cudnn_act.backends.cpu import jit, row_job, threads
 from cudnn_act.backends.cpu.job import Image, Tiling
 from cudnn_act.backends.cpu.kernel import Signature, frame, print_kernel
 from cudnn_act.backends.cpu.launcher import Launcher, fits_on_stack, launcher
+from cudnn_act.backends.cpu.row_kernel import print_row_kernel
+from cudnn_act.backends.cpu.row_printer import RowSignature
 from cudnn_act.backends.interleaving import paired_up
 from cudnn_act.backends.layout import Layout
 from cudnn_act.formula.precision import DOUBLE
@@ -33,11 +35,13 @@ _COPY = Program(DOUBLE, (Instruction("input", Kind.REAL),), outputs=(0,), inputs
 class Kernel(jit.Code):
     """A kernel's machine code, and what running it takes."""
 
-    def __init__(self, signature: Signature) -> None:
-        source = print_kernel(signature)
-        super().__init__(jit.compile_object(source, signature.target), "kernel")
-        self.frame = frame(signature, source)
-        self._flops, self._lanes = signature.program.flops, signature.lanes
+    def __init__(self, signature: Signature | RowSignature) -> None:
+        program, target = signature.program, signature.target
+        is_rowwise = isinstance(signature, RowSignature)
+        source = _print(signature)
+        super().__init__(jit.compile_object(source, target, optimise=is_rowwise), "kernel")
+        self.frame = frame(program, signature.chains, target, source)
+        self._flops, self._lanes = program.flops, target.vector_bits // program.precision.width
 
     def threads_worth_using(self, elements: int, traffic: int) -> int:
         """By a lower bound on the time: 64 bytes or 12 vector operations per nanosecond."""
@@ -45,8 +49,14 @@ class Kernel(jit.Code):
         return nanoseconds // NANOSECONDS_PER_THREAD
 
 
+def _print(signature: Signature | RowSignature) -> str:
+    if isinstance(signature, RowSignature):
+        return print_row_kernel(signature)
+    return print_kernel(signature)
+
+
 @built_once(512)
-def compiled(signature: Signature) -> Kernel:
+def compiled(signature: Signature | RowSignature) -> Kernel:
     return Kernel(signature)
 
 
@@ -102,6 +112,8 @@ _check_execution_once = functools.cache(jit.check_execution)
 
 
 class Cpu(Backend):
+    longest_row = row_job.LONGEST_ROW
+
     def check(self) -> str:
         _check_execution_once()
         target = jit.host()
@@ -110,6 +122,8 @@ class Cpu(Backend):
         )
 
     def source(self, task: Task) -> str:
+        if task.program.is_rowwise:
+            return print_row_kernel(RowSignature.of(task, jit.host()))
         task = paired_up(task)
         return print_kernel(_signature(task, Tiling(task.layout)))
 
@@ -121,29 +135,50 @@ class Cpu(Backend):
     def parts(self, layout: Layout) -> int:
         return Tiling(layout).parts()
 
+    def row_parts(self, groups: int, rows: int, width: int) -> int:
+        return row_job.parts(groups, rows, width)
+
     def prepare(self, task: Task, device: object) -> Launch:
+        if task.program.is_rowwise:
+            kernel = compiled(rows := RowSignature.of(task, jit.host()))
+            fields = _fields(task, kernel)
+            return _launch(task, kernel, [], row_job.describe(task, rows.schedule, **fields))
         task = paired_up(task)
-        layout, program, tiling = task.layout, task.program, Tiling(task.layout)
+        layout, tiling = task.layout, Tiling(task.layout)
         signature = _signature(task, tiling)
         kernel = compiled(signature)
         narrow = [
             compiled(Signature(_COPY, (DType.FLOAT64,), (total.dtype,), 0, signature.target))
             for total in layout.sums
         ]
-        uniforms = program.uniforms * program.precision.width // 8
         image = tiling.describe(
             signature,
             task.parts,
             [code.address for code in narrow],
-            kernel=kernel.address,
-            uniforms_size=uniforms,
             streaming=layout.bytes >= STREAMING_BYTES and bool(layout.outputs),
-            threads=kernel.threads_worth_using(layout.size, layout.bytes),
+            **_fields(task, kernel),
         )
-        slots = max(operand.slot for operand in layout.operands) + 1
-        form = struct.Struct(f"=Q{uniforms}s{slots}Q")
-        code = _Compiled(launcher(signature.target), kernel, narrow, slots, form, task.threads)
-        return later(HostLaunch, code, image)
+        return _launch(task, kernel, narrow, image)
+
+
+def _fields(task: Task, kernel: Kernel) -> dict[str, int]:
+    """Those that every kind of job has."""
+    return {
+        "kernel": kernel.address,
+        "uniforms_size": _uniforms_size(task.program),
+        "threads": kernel.threads_worth_using(task.layout.size, task.layout.bytes),
+    }
+
+
+def _uniforms_size(program: Program) -> int:
+    return program.uniforms * program.precision.width // 8
+
+
+def _launch(task: Task, kernel: Kernel, narrow: list[Kernel], image: Image) -> Launch:
+    slots = max(operand.slot for operand in task.layout.operands) + 1
+    form = struct.Struct(f"=Q{_uniforms_size(task.program)}s{slots}Q")
+    code = _Compiled(launcher(jit.host()), kernel, narrow, slots, form, task.threads)
+    return later(HostLaunch, code, image)
 
 
 BACKEND = Cpu()

@@ -140,17 +140,17 @@ class Function:
         self.name = name
         self.parameters = [Word(self, f"%p{n}") for n in range(parameters)]
         self._slots: list[str] = []
-        self._lines: list[str] = []
+        self.lines: list[str] = []
 
     def __str__(self) -> str:
         head = f"define i64 @{self.name}({', '.join(f'i64 {p}' for p in self.parameters)}) #0 {{"
-        return "\n  ".join([head, *self._slots, *self._lines, "ret i64 0"]) + "\n}"
+        return "\n  ".join([head, *self._slots, *self.lines, "ret i64 0"]) + "\n}"
 
     def emit(self, line: str) -> None:
-        self._lines.append(line)
+        self.lines.append(line)
 
     def value(self, expression: str) -> Word:
-        name = f"%w{len(self._lines)}"
+        name = f"%w{len(self.lines)}"
         self.emit(f"{name} = {expression}")
         return Word(self, name)
 
@@ -191,21 +191,21 @@ class Function:
 
     def leave(self, result: Operand = 0) -> None:
         self.emit(f"ret i64 {result}")
-        self.emit(f"dead{len(self._lines)}:")
+        self.emit(f"dead{len(self.lines)}:")
 
     def _bit(self, condition: Word) -> Word:
         return self.value(f"icmp ne i64 {condition}, 0")
 
     @contextlib.contextmanager
     def when(self, condition: Word) -> Iterator[None]:
-        n = len(self._lines)
+        n = len(self.lines)
         self.emit(f"br i1 {self._bit(condition)}, label %then{n}, label %end{n}\nthen{n}:")
         yield
         self.emit(f"br label %end{n}\nend{n}:")
 
     @contextlib.contextmanager
     def repeat(self, condition: Callable[[], Word]) -> Iterator[None]:
-        n = len(self._lines)
+        n = len(self.lines)
         self.emit(f"br label %test{n}\ntest{n}:")
         self.emit(f"br i1 {self._bit(condition())}, label %body{n}, label %done{n}\nbody{n}:")
         yield

@@ -90,7 +90,7 @@ def _machine(target: Target) -> Any:
 
 @on_compile_thread
 def compile_object(source: str, target: Target, *, optimise: bool = False) -> bytes:
-    """Kernels come out of the printer in final form, so only the runtime asks to be optimised."""
+    """To ``optimise`` is to turn the variables of ``builder.py`` into registers, and no more."""
     binding, machine = llvm(), _machine(target)
     with binding.create_context() as context, binding.parse_assembly(source, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)

@@ -67,10 +67,12 @@ class Job(ctypes.Structure):
 
     Item ``i`` covers part ``i % parts`` of group ``i // parts``, a group being the tiles that add
     to the same totals. Without sums there is one group, and the parts just share out the work.
+
+    A row kernel has no tiles. It runs ``whole_items`` by itself, and its job has no ``arrays``.
     """
 
     _fields_ = (
-        *words("kernel lanes step uniforms_size streaming threads"),
+        *words("kernel lanes step uniforms_size streaming threads whole_items"),
         *words("arrays inputs first_sum operands scratch totals"),
         *words("items parts group_tiles part_tiles"),
         *words("outer_rank outer_shape by_rows"),

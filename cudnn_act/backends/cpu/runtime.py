@@ -109,6 +109,8 @@ def _work(target: Target) -> Function:
     with records(Array, job.arrays, 0, job.operands) as (n, array):
         state.staged_count[n] = state.staged_from[n] = 0
     with _ieee_mode(f, target), scheduler.items(f, shared, member) as item:
+        with f.when(job.whole_items):
+            f.call(job.kernel, shared.call, item, state.scratch)
         group, part = item // job.parts, item % job.parts
         with records(Array, job.arrays, job.first_sum, job.operands) as (_, array):
             f.call("memset", state.scratch + array.buffer, 0, _volume(job.extents) * 8)

@@ -52,6 +52,12 @@ class Emitter:
     def _splat(self, element: str, text: object) -> Vector:
         return Vector(element, f"splat ({element} {text})", self._lanes)
 
+    def _broadcast(self, element: str, scalar: object) -> Vector:
+        empty = Vector(element, "poison", self._lanes)
+        first = self._emit(element, f"insertelement {empty}, {element} {scalar}, i64 0")
+        mask = f"<{self._lanes} x i32> zeroinitializer"
+        return self._emit(element, f"shufflevector {first}, {empty}, {mask}")
+
     def _binary(self, opcode: str, a: Vector, b: Vector | int | str) -> Vector:
         other = b if isinstance(b, Vector) else self._splat(a.element, b)
         return self._emit("i1" if "cmp" in opcode else a.element, f"{opcode} {a}, {other.name}")
@@ -135,6 +141,11 @@ class Emitter:
         return self._binary(
             "or", result, self._binary("and", self._binary("lshr", bits, 16), 0x8000)
         )
+
+    def _to_bfloat16(self, value: Vector) -> Vector:
+        """For a value that was computed from bfloat16 alone. As in ``_pair``, NaN needs no care."""
+        rounded = self._round(self._cast("bitcast", value, "i32"), 16)
+        return self._cast("trunc", self._binary("lshr", rounded, 16), "i16")
 
     def _pair(self, even: Vector, odd: Vector) -> Vector:
         """NaN needs no care here: whether read or made, its low half is 0, so nothing carries."""

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from cudnn_act.backends.base import Backend, Launch, Task
-from cudnn_act.backends.cuda import geometry, nvrtc
+from cudnn_act.backends.cuda import geometry, nvrtc, rows
 from cudnn_act.backends.cuda.form import VECTOR_BYTES, Tuning, form_of, in_tiles, summing
 from cudnn_act.backends.cuda.source import Module, print_module
 from cudnn_act.backends.interleaving import paired_up
@@ -20,6 +20,7 @@ from cudnn_act.support import disk_cache
 from cudnn_act.support.caches import built_once
 from cudnn_act.support.sizes import ceil_div, later
 
+AnyModule: TypeAlias = Module | rows.Module
 _Kernels: TypeAlias = dict[str, Callable[..., object]]
 
 
@@ -27,10 +28,20 @@ def _target(device: gpu.Gpu) -> str:
     return nvrtc.architecture(device.capability)
 
 
+def source_of(module: AnyModule) -> str:
+    return rows.print_module(module) if isinstance(module, rows.Module) else print_module(module)
+
+
+def geometry_of(module: AnyModule, task: Task, addresses: Sequence[int]) -> geometry.Geometry:
+    if isinstance(module, rows.Module):
+        return rows.configure(module, task, addresses)
+    return geometry.configure(module, task.layout, task.parts, addresses)
+
+
 @built_once(512)
-def loaded(module: Module, device: gpu.Gpu) -> _Kernels:
+def loaded(module: AnyModule, device: gpu.Gpu) -> _Kernels:
     """A module's RawKernels by name."""
-    source, target = print_module(module), _target(device)
+    source, target = source_of(module), _target(device)
     key = "\n".join([nvrtc.version(), target, *nvrtc.OPTIONS, source])
     path = disk_cache.find(key)
     if path is None:
@@ -56,10 +67,12 @@ class _Configured(NamedTuple):
 
 
 class _Launch(Launch):
-    def __init__(self, task: Task, module: Module, kernels: _Kernels, aligned: _Configured) -> None:
+    def __init__(
+        self, task: Task, module: AnyModule, kernels: _Kernels, aligned: _Configured
+    ) -> None:
         self._task, self._module, self._kernels = task, module, kernels
         self._operands = [(operand.slot, operand.offset) for operand in task.layout.operands]
-        self._block = (module.tuning.block,)
+        self._block = (module.block,)
         uniforms = ceil_div(max(task.program.uniforms, 1) * task.program.precision.width, 64) * 8
         self._pack, self._by_value = _packing(len(self._operands), len(aligned.geometry), uniforms)
         self._aligned = _packed(aligned)
@@ -99,9 +112,9 @@ _Packed: TypeAlias = tuple[Callable[..., object], tuple[int, ...], object]
 
 
 def _configure(
-    task: Task, module: Module, kernels: _Kernels, alignment: Sequence[int]
+    task: Task, module: AnyModule, kernels: _Kernels, alignment: Sequence[int]
 ) -> _Configured:
-    entry, grid, fields = geometry.configure(module, task.layout, task.parts, alignment)
+    entry, grid, fields = geometry_of(module, task, alignment)
     return _Configured(kernels[entry.name], grid, fields)
 
 
@@ -127,16 +140,20 @@ class Cuda(Backend):
         target = _target(gpu.gpu(cuda.runtime().getDevice()))
         return f"CuPy {cuda.cupy().__version__}, NVRTC {nvrtc.version()} for {target}"
 
-    def module(self, task: Task) -> Module:
-        return Module(
-            task.program, form_of(task.layout, task.program.precision.width // 8), self.tuning
-        )
+    def module(self, task: Task) -> AnyModule:
+        if task.program.is_rowwise:
+            return rows.module_of(task)
+        form = form_of(task.layout, task.program.precision.width // 8)
+        return Module(task.program, form._replace(compensated=task.compensated), self.tuning)
 
     def source(self, task: Task) -> str:
-        return print_module(self.module(paired_up(task)))
+        return source_of(self.module(paired_up(task)))
 
     def parts(self, layout: Layout) -> int:
         return geometry.parts(summing(layout), layout, self.tuning.block)
+
+    def row_parts(self, groups: int, rows_in_group: int, width: int) -> int:
+        return rows.parts(groups, rows_in_group, width)
 
     def wants_one_order(self, layout: Layout) -> bool:
         return in_tiles(layout) is not None

@@ -71,6 +71,8 @@ class Form(NamedTuple):
     tile: int = 0
     #: Whether a tile is a few long rows instead, of about the same area; see ``Layout.skinny``.
     is_skinny: bool = False
+    #: See ``Task.compensated``.
+    compensated: bool = False
 
 
 def form_of(layout: Layout, word: int) -> Form:
@@ -81,7 +83,7 @@ def form_of(layout: Layout, word: int) -> Form:
         for operand, access in zip(layout.operands, form.accesses, strict=True)
         if access is not Access.DENSE or layout.sums
     ]
-    if computed and (layout.size >= 1 << 31 or not all(_is_near(layout, o) for o in computed)):
+    if computed and (layout.size >= 1 << 31 or not all(is_near(layout, o) for o in computed)):
         form = form._replace(is_large=True)
     if form.rank * len(computed) <= _MOST_TERMS:
         return form
@@ -89,7 +91,7 @@ def form_of(layout: Layout, word: int) -> Form:
     return form._replace(entries=form.entries[-1:], streams=len(form.accesses))
 
 
-def _is_near(layout: Layout, operand: Operand) -> bool:
+def is_near(layout: Layout, operand: Operand) -> bool:
     """Whether each of its offsets is an unsigned 32-bit number."""
     reach = sum((size - 1) * step for size, step in zip(layout.shape, operand.strides, strict=True))
     return all(step >= 0 for step in operand.strides) and reach < 1 << 32

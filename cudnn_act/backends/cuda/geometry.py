@@ -28,11 +28,7 @@ class Geometry(NamedTuple):
 
 def configure(module: Module, layout: Layout, parts: int, addresses: Sequence[int]) -> Geometry:
     """Only the low four bits of each operand's address matter."""
-    for operand, address in zip(layout.operands, addresses, strict=True):
-        if any(value % operand.dtype.size for value in (address, *operand.strides)):
-            raise ValueError(
-                f"a {operand.dtype} array on the GPU is not aligned to its element size; copy it"
-            )
+    check_alignment(layout, addresses)
     if module.form.tile:
         layout = in_tiles(layout) or layout
     entry, head = next(
@@ -55,14 +51,29 @@ def configure(module: Module, layout: Layout, parts: int, addresses: Sequence[in
             if module.form.tile
             else _elementwise(module, entry, layout.size, head)
         )
+    return Geometry(entry, grid, fields + axes_and_strides(module.form, layout, axes))
+
+
+def check_alignment(layout: Layout, addresses: Sequence[int]) -> None:
+    for operand, address in zip(layout.operands, addresses, strict=True):
+        if any(value % operand.dtype.size for value in (address, *operand.strides)):
+            raise ValueError(
+                f"a {operand.dtype} array on the GPU is not aligned to its element size; copy it"
+            )
+
+
+def axes_and_strides(form: Form, layout: Layout, axes: Sequence[int | None]) -> list[int]:
+    """Those fields of ``Arguments``. None is an axis of length 1 that only fills up the rank."""
+    fields = []
     for axis in axes:
-        fields += _axis(module.form, 1 if axis is None else layout.shape[axis])
+        fields += divisor(form, 1 if axis is None else layout.shape[axis])
     for operand in layout.operands:
         fields += [0 if axis is None else operand.strides[axis] % (1 << 64) for axis in axes]
-    return Geometry(entry, grid, fields)
+    return fields
 
 
-def _axis(form: Form, size: int) -> list[int]:
+def divisor(form: Form, size: int) -> list[int]:
+    """An ``Axis`` of operands.cuh."""
     shift = (size - 1).bit_length()
     return [size, ceil_div(1 << (63 if form.is_large else 31) + shift, size), shift]
 
@@ -122,8 +133,8 @@ def _tiled(module: Module, entry: Entry, shape: Sequence[int]) -> tuple[tuple[in
     width = form.tile**2 // rows // 64 * 64 if form.is_skinny else form.tile
     down, across = ceil_div(rows, form.tile), ceil_div(columns, width)
     tiles = math.prod(planes) * down * across
-    fields = [*_axis(form, across), *_axis(form, down), *_axis(form, width // entry.lanes), tiles]
-    return (min(tiles, module.tuning.grid),), fields
+    fields = [field for n in (across, down, width // entry.lanes) for field in divisor(form, n)]
+    return (min(tiles, module.tuning.grid),), [*fields, tiles]
 
 
 def _elementwise(

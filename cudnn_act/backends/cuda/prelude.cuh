@@ -17,6 +17,7 @@ INLINE double from_bits(u64 x) { return __longlong_as_double(x); }
 // Clamps that let NaN through.
 template <class T> INLINE T at_least(T x, T bound) { return x < bound ? bound : x; }
 template <class T> INLINE T at_most(T x, T bound) { return x > bound ? bound : x; }
+constexpr bool HAS_NAN_MAXIMUM = __CUDA_ARCH__ >= 800;  // for floats, and then from either side
 #if __CUDA_ARCH__ >= 800
 INLINE float at_least(float x, float bound) {
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(x), "f"(bound));

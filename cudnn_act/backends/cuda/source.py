@@ -22,6 +22,10 @@ class Module(NamedTuple):
     form: Form
     tuning: Tuning
 
+    @property
+    def block(self) -> int:
+        return self.tuning.block
+
     def in_flight(self, entry: Entry) -> int:
         """Vectors per thread: enough bytes on their way to cover the memory's latency."""
         if self.form.tile:
@@ -33,7 +37,7 @@ class Module(NamedTuple):
 
 
 @functools.cache
-def _template(name: str) -> str:
+def template(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
@@ -53,42 +57,62 @@ def _print_entry(module: Module, entry: Entry) -> str:
 
 def print_module(module: Module) -> str:
     program, form, tuning = module
+    calls = any(step.op.startswith("library") for step in program.instructions)
+    skeleton = "summing.cu" if form.sums else "tiled.cu" if form.tile else "elementwise.cu"
+    return f"""\
+{print_prelude(program, form)}
+struct Formula : Library {{
+{print_operator(program)}
+}};
+
+{print_operands(program, form, tuning.block, tuning.streaming)}\
+constexpr int TILE = {form.tile};
+constexpr bool SKINNY = {str(form.is_skinny).lower()};
+constexpr bool CALLS_LIBRARY = {str(calls).lower()};
+constexpr bool INNER_SUMMED = {str(form.inner_summed).lower()};
+constexpr bool COMPENSATED = {str(form.compensated).lower()};
+
+{template("operands.cuh")}
+{template("process.cuh")}
+{template(skeleton)}
+{"".join(_print_entry(module, entry) for entry in form.entries)}"""
+
+
+def print_prelude(program: Program, form: Form) -> str:
     single = program.precision.width == 32
+    return f"""\
+using real = {"float" if single else "double"};
+using bits = unsigned {"int" if single else "long long"};
+using Index = {"long long" if form.is_large else "unsigned int"};
+
+{template("prelude.cuh")}
+// This kernel's formula and operands.
+"""
+
+
+def print_operator(program: Program) -> str:
+    """A program as a member of a struct."""
+    inline = "INLINE" if program.flops < _HUGE_FLOPS else "__device__ __noinline__"
+    return f"""\
+  {inline} void operator()(const real* in, const real* uniforms, real* out) {{
+{textwrap.indent(print_statements(program), "  ")}
+  }}"""
+
+
+def print_operands(program: Program, form: Form, block: int, streaming: bool) -> str:
+    """The constants that operands.cuh needs."""
     inputs, outputs = form.widths
     seconds = [
         len(group) + group[:n].count(2) if width == 2 else 0
         for group in form.widths
         for n, width in enumerate(group)
     ]
-    calls = any(step.op.startswith("library") for step in program.instructions)
-    skeleton = "summing.cu" if form.sums else "tiled.cu" if form.tile else "elementwise.cu"
-    inline = "INLINE" if program.flops < _HUGE_FLOPS else "__device__ __noinline__"
     return f"""\
-using real = {"float" if single else "double"};
-using bits = unsigned {"int" if single else "long long"};
-using Index = {"long long" if form.is_large else "unsigned int"};
-
-{_template("prelude.cuh")}
-// This kernel's formula and operands.
-
-struct Formula : Library {{
-  {inline} void operator()(const real* in, const real* uniforms, real* out) {{
-{textwrap.indent(print_statements(program), "  ")}
-  }}
-}};
-
 constexpr int INPUTS = {len(inputs)}, OUTPUTS = {len(outputs)}, SUMS = {form.sums};
-constexpr int UNIFORMS = {program.uniforms}, RANK = {form.rank}, BLOCK = {tuning.block};
-constexpr int TILE = {form.tile};
-constexpr bool SKINNY = {str(form.is_skinny).lower()};
-constexpr bool CALLS_LIBRARY = {str(calls).lower()};
-constexpr bool INNER_SUMMED = {str(form.inner_summed).lower()};
-constexpr bool STREAMING = {str(tuning.streaming).lower()};
+constexpr int UNIFORMS = {program.uniforms}, RANK = {form.rank}, BLOCK = {block};
+constexpr bool STREAMING = {str(streaming).lower()};
 constexpr Type TYPES[] = {{{", ".join(map(storage, form.dtypes))}}};
 constexpr int WIDEST = {1 + any(seconds)};
 constexpr int SECONDS[] = {{{", ".join(map(str, seconds + [0] * form.sums))}}};
 constexpr Access ACCESSES[] = {{{", ".join(access.name for access in form.accesses)}}};
-
-{_template("operands.cuh")}
-{_template(skeleton)}
-{"".join(_print_entry(module, entry) for entry in form.entries)}"""
+"""

@@ -13,6 +13,7 @@ struct Geometry {
 template <int V> struct Registers {
   static constexpr int KEPT = INNER_SUMMED ? 1 : V;  // values of each
   real values[OPERANDS][KEPT];
+  real errors[OPERANDS][KEPT];  // if COMPENSATED, what the additions have rounded away
 
   template <class O> INLINE void get(O, real* lanes) const {
 #pragma unroll
@@ -20,7 +21,12 @@ template <int V> struct Registers {
   }
   template <class O> INLINE void put(O, const real* terms) {
 #pragma unroll
-    for (int j = 0; j < V; ++j) values[O::index][j % KEPT] += terms[j];
+    for (int j = 0; j < V; ++j) {
+      real& total = values[O::index][j % KEPT];
+      const real sum = total + terms[j], taken = sum - total;
+      if constexpr (COMPENSATED) errors[O::index][j % KEPT] += (total - (sum - taken)) + (terms[j] - taken);
+      total = sum;
+    }
   }
 };
 
@@ -70,6 +76,11 @@ template <int V, int N, bool> INLINE void kernel(const Arguments<Geometry>& a) {
   __shared__ real shared[TOTALS][BLOCK];
   for_operands<INPUTS + OUTPUTS, OPERANDS>([&](auto o) {
     real(&mine)[TOTALS] = held.values[o.index];
+#pragma unroll
+    for (int j = 0; COMPENSATED && j < TOTALS; ++j) {
+      const real error = held.errors[o.index][j];
+      if (error == error) mine[j] += error;  // that of an infinite sum is NaN
+    }
     for (int half = team / 2; half > 0; half /= 2) {
       if (half <= member && member < 2 * half) {
 #pragma unroll

@@ -44,6 +44,10 @@ INLINE Span span_of(ulong vector, ulong elements) {
   return (Span){index, left < LANES ? (int)left : LANES};
 }
 
+constant scalar LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+INLINE truth lanes_in(Span span) { return VECTOR(vload)(0, LANE_NUMBERS) < (real)span.count; }
+
 #define PLACE global char* data, constant Axis* walk, Span span
 
 // Runs `statement` for each lane `n` of `span`, with `data + run.offset` at its element.

@@ -19,7 +19,8 @@ from cudnn_act.support.sizes import ceil_div, later
 @built_once(512)
 def built(module: Module, context: Context, tuning: geometry.Tuning) -> driver.Kernel:
     options = f"-DLANES={tuning.lanes(module.program.precision)}", f"-DON_CPU={tuning.on_cpu:d}"
-    return driver.Kernel(context, print_module(module), options, tuning.group)
+    group = tuning.team if module.program.is_rowwise else tuning.group
+    return driver.Kernel(context, print_module(module), options, group)
 
 
 class _Launch(Launch):
@@ -27,6 +28,7 @@ class _Launch(Launch):
         program, operands = task.program, task.layout.operands
         self._kernel = built(module_of(task), context, tuning)
         self._items, table = geometry.configure(task, tuning)
+        self._items *= self._kernel.group if program.is_rowwise else 1
         self._table = context.constant(table)
         self._operands = [(operand.slot, operand.offset) for operand in operands]
         uniforms = ceil_div((program.uniforms + 1) * program.precision.width, 64) * 8
@@ -57,6 +59,9 @@ class OpenCL(Backend):
 
     def parts(self, layout: Layout) -> int:
         return geometry.parts(layout)
+
+    def row_parts(self, groups: int, rows: int, width: int) -> int:
+        return geometry.row_parts(groups, rows)
 
     def prepare(self, task: Task, device: Any) -> Launch:
         dtypes = {task.program.precision.name, *(o.dtype for o in task.layout.operands)}

@@ -42,11 +42,11 @@ class Kernel:
             raise Error(f"the driver of {context} cannot build a kernel: {error}") from None
         limit = cl.kernel_work_group_info.WORK_GROUP_SIZE
         limits = [self._kernel.get_work_group_info(limit, device) for device in context.devices]
-        self._group: int = min(group, *limits, *(d.max_work_item_sizes[0] for d in context.devices))
+        self.group: int = min(group, *limits, *(d.max_work_item_sizes[0] for d in context.devices))
         self._lock = threading.Lock()  # the arguments are state of the kernel object
 
     def launch(self, queue: ContextQueue, items: int, arguments: Sequence[object]) -> None:
-        kernel, group = self._kernel, self._group
+        kernel, group = self._kernel, self.group
         with self._lock:
             for index, argument in enumerate(arguments):
                 kernel.set_arg(index, argument)

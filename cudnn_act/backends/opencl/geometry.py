@@ -17,6 +17,8 @@ _ENOUGH_TOTALS = 1 << 17
 _LEAST_SHARE = 256
 #: One work-item adds up all the parts of a total.
 _MOST_PARTS = 4096
+#: The same two limits for the sums of a row kernel, in work-groups and in rows.
+_ENOUGH_GROUPS, _LEAST_ROWS = 1024, 16
 
 
 class Tuning(NamedTuple):
@@ -29,13 +31,15 @@ class Tuning(NamedTuple):
     group: int
     #: Whether a group's work-items run one after another, not side by side.
     on_cpu: bool
+    #: The work-items that share a row.
+    team: int
 
     def lanes(self, precision: Precision) -> int:
         return self.vector_bytes * 8 // precision.width
 
 
-CPU = Tuning(vector_bytes=64, group=256, on_cpu=True)
-GPU = Tuning(vector_bytes=16, group=256, on_cpu=False)
+CPU = Tuning(vector_bytes=64, group=256, on_cpu=True, team=1)
+GPU = Tuning(vector_bytes=16, group=256, on_cpu=False, team=64)
 
 
 class Geometry(NamedTuple):
@@ -50,6 +54,8 @@ def parts(layout: Layout) -> int:
 
 
 def configure(task: Task, tuning: Tuning) -> Geometry:
+    if task.program.is_rowwise:
+        return _of_rows(task)
     program, layout, parts = task[:3]
     across = layout.summed[-1]
     elements = layout.size // layout.kept if across else layout.kept
@@ -61,14 +67,31 @@ def configure(task: Task, tuning: Tuning) -> Geometry:
 
     inward_out = range(len(layout.shape))[::-1]
     groups = [[a for a in inward_out if layout.summed[a] == kind] for kind in (across, not across)]
+    fields = [elements, across, layout.kept, places, parts, steps, share, *strides]
+    return Geometry(places * parts, _table(layout, fields, groups))
+
+
+def row_parts(groups: int, rows: int) -> int:
+    return min(ceil_div(_ENOUGH_GROUPS, groups), rows // _LEAST_ROWS)
+
+
+def _of_rows(task: Task) -> Geometry:
+    """``items`` counts work-groups here. Without sums, each has a row of its own."""
+    layout, (groups, rows) = task.layout, task.rows
+    parts, (last, *outer) = task.parts if layout.sums else rows, range(len(layout.shape))[::-1]
+    fields = [layout.shape[-1], 0, layout.kept, groups, parts, rows, ceil_div(rows, parts), 0, 0]
+    return Geometry(groups * parts, _table(layout, fields, [[last], outer]))
+
+
+def _table(layout: Layout, fields: list[int], groups: list[list[int]]) -> bytes:
+    """``fields``, and then each operand's walks along each group of axes."""
     walks = [_walk(layout, operand, axes) for operand in layout.operands for axes in groups]
-    depth = max(map(len, walks))
-    fields = [elements, across, layout.kept, places, parts, steps, share, *strides, depth]
+    fields.append(depth := max(map(len, walks)))
     for walk in walks:
         for size, stride in walk + [(1, 0)] * (depth - len(walk)):
             shift = (size - 1).bit_length()
             fields += [size, ceil_div(1 << 63 + shift, size), shift, stride % (1 << 64)]
-    return Geometry(places * parts, struct.pack(f"={len(fields)}Q", *fields))
+    return struct.pack(f"={len(fields)}Q", *fields)
 
 
 def _walk(layout: Layout, operand: Operand, axes: Iterable[int]) -> list[tuple[int, int]]:

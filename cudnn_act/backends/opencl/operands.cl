@@ -51,17 +51,17 @@ typedef struct {
 } Arguments;
 
 // What the layout fixes. The index space has two parts: lanes run along one, and each element of
-// the other is a row. Without sums there is one row.
+// the other is a row. Without sums or reductions there is one row.
 typedef struct {
   ulong elements;                                // along the lanes
-  ulong lanes_summed, totals, places, parts;     // these two lines are for summing.cl
+  ulong lanes_summed, totals, places, parts;     // these two lines are for summing.cl and rows.cl
   ulong steps, share, part_stride, step_stride;
   ulong depth;                                   // axes set aside for each walk
 } Geometry;
 
 // After the geometry come each operand's walks: number 0 along the lanes, number 1 over the rows.
 #define WALK(k, number) ((constant Axis*)(g + 1) + (2 * k + number) * g->depth)
-#define ROW(k) (data##k + a.offset[k] + (SUMS ? seek(WALK(k, 1), row).offset : 0))
+#define ROW(k) (data##k + a.offset[k] + (SUMS || ROWWISE ? seek(WALK(k, 1), row).offset : 0))
 
 #define BUFFER(k, TYPE) global char* data##k,
 #define KERNEL_PARAMETERS \

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cudnn_act.backends.base import Task
 from cudnn_act.backends.c_printer import print_statements, storage
+from cudnn_act.formula.phases import ROTATED_BYTES, Home, Place, Step, schedule
 from cudnn_act.formula.program import Program
 from cudnn_act.support.dtypes import DType
 
@@ -24,11 +25,15 @@ class Module(NamedTuple):
     sums: int
     #: Element ``i`` of every operand is its ``i``-th in memory.
     dense: bool
+    #: For a program that reduces or rotates rows, ``Task.per_row``.
+    per_row: tuple[bool, ...] = ()
 
 
 def module_of(task: Task) -> Module:
     layout = task.layout
     dtypes = tuple(operand.dtype for operand in layout.operands)
+    if task.program.is_rowwise:
+        return Module(task.program, dtypes, len(layout.sums), False, task.per_row)
     dense = all(map(layout.is_dense, layout.operands))
     return Module(task.program, dtypes, len(layout.sums), dense)
 
@@ -39,25 +44,77 @@ def _template(name: str) -> str:
 
 
 def print_module(module: Module) -> str:
-    program, dtypes, sums, dense = module
+    program, dtypes, sums, dense, per_row = module
     listed = [f" DO({k}, {storage(dtype)})" for k, dtype in enumerate(dtypes)]
     first_sum = len(dtypes) - sums
+    formula = _print_schedule(module) if per_row else _print_function("formula", program)
     return f"""\
 #define WIDTH {program.precision.width}
 
 {_template("prelude.cl")}
 // This kernel's formula and operands.
 
-INLINE void formula(const real* in, const real* uniforms, real* out) {{
-{print_statements(program)}
-}}
+{formula}
 
 enum {{ INPUTS = {program.inputs}, OUTPUTS = {first_sum - program.inputs}, SUMS = {sums} }};
 enum {{ OPERANDS = {len(dtypes)}, UNIFORMS = {program.uniforms}, DENSE = {int(dense)} }};
+enum {{ ROWWISE = {int(bool(per_row))} }};
 #define EACH_INPUT(DO){"".join(listed[: program.inputs])}
 #define EACH_OUTPUT(DO){"".join(listed[program.inputs : first_sum])}
 #define EACH_SUM(DO){"".join(listed[first_sum:])}
 
 {_template("addressing.cl")}
 {_template("operands.cl")}
-{_template("summing.cl" if sums else "elementwise.cl")}"""
+{_template("rows.cl" if per_row else "summing.cl" if sums else "elementwise.cl")}"""
+
+
+def _print_function(name: str, program: Program) -> str:
+    head = f"INLINE void {name}(const real* in, const real* uniforms, real* out)"
+    return f"{head} {{\n{print_statements(program)}\n}}"
+
+
+def _print_step(module: Module, index: int, step: Step) -> str:
+    """A step's function, and the macro ``STEP`` with its number, which runs it; see rows.cl."""
+
+    def access(way: str, n: int, place: Place) -> str:
+        if place.home is not Home.OPERAND:
+            return f"{way}_{place.home.name}({n}, {place.number})"
+        way = "ADD" if place.number >= len(module.dtypes) - module.sums else way
+        return f"{way}_OPERAND({n}, {place.number}, {storage(module.dtypes[place.number])})"
+
+    writes = list(enumerate(step.writes))
+    lines = [
+        "{" if step.per_row else f"PHASE(REDUCTIONS{index},",
+        f"real in[{len(step.reads) + 1}], out[{len(writes)}];",
+        *(access("READ", n, place) for n, place in enumerate(step.reads)),
+        f"step{index}(in, uniforms, out);",
+        *(access("WRITE", n, place) for n, place in writes),
+        "}" if step.per_row else ")",
+    ]
+    reductions = (
+        f" DO({n}, {number}, {home.name})" for n, (home, number) in writes if home.reduces
+    )
+    body = " \\\n  ".join(lines)
+    return f"""\
+{_print_function(f"step{index}", step.program)}
+#define REDUCTIONS{index}(DO){"".join(reductions)}
+#define STEP{index} {body}
+
+"""
+
+
+def _print_schedule(module: Module) -> str:
+    plan, types = schedule(module.program, module.per_row, 0), list(map(storage, module.dtypes))
+    calls = [
+        *(f"LOAD_STATISTIC({n}, {k}, {types[k]})" for k, n in plan.loads),
+        *(f"STEP{index}" for index in range(len(plan.steps))),
+        *(f"STORE_STATISTIC({n}, {k}, {types[k]})" for k, n in plan.stores),
+    ]
+    written = [place for step in plan.steps for place in step.writes]
+    in_pairs = sum(1 << number for home, number in written if home is Home.ROTATE_PAIRS)
+    return f"""\
+{"".join(_print_step(module, index, step) for index, step in enumerate(plan.steps))}\
+#define EACH_STEP {" ".join(calls)}
+
+enum {{ STATISTICS = {plan.statistics}, REDUCTIONS = {plan.most_reductions} }};
+enum {{ ROTATED = {plan.carried}, ROTATED_BYTES = {ROTATED_BYTES}, IN_PAIRS = {in_pairs} }};"""

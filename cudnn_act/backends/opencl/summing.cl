@@ -26,8 +26,6 @@ INLINE real finish(Total total, bool across) {
   return (real)lanes[0];
 }
 
-constant scalar LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-
 #define STORE_TOTAL(k, TYPE)                                                 \
   store_##TYPE(ROW(k) + part * g->totals * sizeof(scalar), WALK(k, 0), span, \
                finish(totals[k - INPUTS - OUTPUTS], across));
@@ -49,7 +47,7 @@ kernel void run(KERNEL_PARAMETERS) {
     const ulong row = across ? place : step;
     const Span span = span_of(across ? step : place, g->elements);
     PROCESS
-    const truth live = VECTOR(vload)(0, LANE_NUMBERS) < (real)span.count;
+    const truth live = lanes_in(span);
     for (int n = 0; n < SUMS; ++n) totals[n] = add(totals[n], live ? out[OUTPUTS + n] : (real)0);
   }
 

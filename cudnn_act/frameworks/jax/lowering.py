@@ -1,13 +1,13 @@
 """A Python callback as a step of an XLA program, which each device runs on its own shard.
 
 XLA gathers the operands of a call that it knows nothing about. ``custom_partitioning`` tells it
-that this one is elementwise. All that depends on JAX's private names is in this module.
+along which axes this one can be cut. All that depends on JAX's private names is in this module.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -19,6 +19,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
+from jaxlib.xla_client import HloSharding, OpSharding
 
 from cudnn_act.support.sizes import Shape
 
@@ -35,19 +36,27 @@ def register(primitive: Primitive, rule: Callable[..., Any]) -> None:
     prim_requires_devices_during_lowering.add(primitive)  # custom_partitioning needs them
 
 
-def lower(context: Any, operands: Sequence[Any], callback: Callback) -> Any:
-    """Emit a call of ``callback``, which must be elementwise and take buffers of any shape."""
-    if _may_be_split(context):
-        function = _partitioned(context, _by_index(context, callback))
+def lower(
+    context: Any, operands: Sequence[Any], callback: Callback, common: Sequence[int | None] | None
+) -> Any:
+    """Emit a call of ``callback``, which must take buffers of any shape.
+
+    It is elementwise if ``common`` is None. Otherwise that is the call's ``common_shape``.
+    """
+    if _may_be_split(context, common is None):
+        emit = _by_index(context, callback)
+        function = (
+            _partitioned(context, emit) if common is None else _by_rows(context, emit, common)
+        )
         context = _with_devices(context)
     else:
         function = buffer_callback(callback, context.avals_out)
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 
-def _may_be_split(context: Any) -> bool:
+def _may_be_split(context: Any, is_elementwise: bool) -> bool:
     """Whether XLA has yet to divide the call between devices."""
-    if context.avals_out[0].size <= 1:
+    if is_elementwise and context.avals_out[0].size <= 1:
         return False
     axes = context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):  # inside shard_map, which may leave axes to XLA
@@ -90,8 +99,8 @@ def _by_index(context: Any, callback: Callback) -> Callable[..., Any]:
     index = np.uint64(len(module.host_callbacks))
     module.add_host_callback(on_buffers)
 
-    def emit(shape: Shape, arrays: Sequence[Any]) -> Any:
-        results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes]
+    def emit(shapes: Iterable[Shape], arrays: Sequence[Any]) -> Any:
+        results = list(map(jax.ShapeDtypeStruct, shapes, dtypes))
         return tuple(jax.ffi.ffi_call(handler, results)(*arrays, index=index))
 
     return emit
@@ -109,7 +118,8 @@ def _partitioned(context: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
     slices = [tuple(slice(1 if size == 1 else None) for size in sizes) for sizes in padded]
 
     def on_shard(*arrays: Any) -> Any:
-        return emit(arrays[0].shape, [a[index] for a, index in zip(arrays, slices, strict=True)])
+        own = [array[index] for array, index in zip(arrays, slices, strict=True)]
+        return emit([arrays[0].shape] * len(results), own)
 
     def partition(mesh: Any, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
         sharding = outputs[0].sharding
@@ -120,7 +130,7 @@ def _partitioned(context: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
         shardings = [operand.sharding for operand in operands if operand.sharding is not None]
         return (min(shardings, key=lambda each: each.is_fully_replicated),) * len(outputs)
 
-    call: Any = custom_partitioning(lambda *arrays: emit(shape, arrays))
+    call: Any = custom_partitioning(lambda *arrays: emit([shape] * len(results), arrays))
     rule = " -> ".join(", ".join(["..."] * len(side)) for side in (padded, results))
     call.def_partition(partition, propagate, decode_shardings=False, sharding_rule=rule)
     sharding = results[0].sharding if results[0].sharding.mesh.explicit_axes else None
@@ -131,3 +141,70 @@ def _partitioned(context: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
         return jax.sharding.reshard(found, sharding) if sharding else found
 
     return function
+
+
+def _by_rows(
+    context: Any, emit: Callable[..., Any], common: Sequence[int | None]
+) -> Callable[..., Any]:
+    """``_partitioned`` for a call that reduces. Only the axes that can be cut are broadcast."""
+    rank, given, wanted = len(common), context.avals_in, context.avals_out
+    whole = [axis for axis, size in enumerate(common) if size is None]
+
+    def spread(shape: Shape, sizes: Sequence[int | None]) -> Shape:
+        padded = (1,) * (rank - len(shape)) + shape
+        return tuple(own if a in whole else sizes[a] or 0 for a, own in enumerate(padded))
+
+    def narrowed(array: Any, shape: Shape) -> Any:
+        """Undo ``spread``."""
+        return array[(*[0] * (rank - len(shape)), *(slice(1 if n == 1 else None) for n in shape))]
+
+    def on_shard(*arrays: Any) -> Any:
+        shapes = [spread(each.shape, arrays[0].shape) for each in wanted]
+        own = [
+            tuple(
+                1 if n == 1 else size
+                for n, size in zip(each.shape, shape[rank - each.ndim :], strict=True)
+            )
+            for each, shape in zip(wanted, shapes, strict=True)
+        ]
+        found = emit(
+            own, [narrowed(array, each.shape) for array, each in zip(arrays, given, strict=True)]
+        )
+        return tuple(map(jnp.broadcast_to, found, shapes))
+
+    def partition(mesh: Any, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        sharding = _unsharded_along(outputs[0].sharding, rank, whole)
+        return mesh, on_shard, (sharding,) * len(outputs), (sharding,) * len(operands)
+
+    def propagate(mesh: Any, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        shardings = [
+            _unsharded_along(o.sharding, rank, whole) for o in operands if o.sharding is not None
+        ]
+        return (min(shardings, key=lambda each: each.is_fully_replicated),) * len(outputs)
+
+    call: Any = custom_partitioning(lambda *arrays: on_shard(*arrays))
+    factors = [
+        " ".join(f"whole{n}_{a}" if a in whole else f"cut{a}" for a in range(rank))
+        for n in range(len(given) + len(wanted))
+    ]
+    rule = f"{', '.join(factors[: len(given)])} -> {', '.join(factors[len(given) :])}"
+    call.def_partition(partition, propagate, decode_shardings=False, sharding_rule=rule)
+
+    def function(*arrays: Any) -> Any:
+        found = call(*(jnp.broadcast_to(array, spread(array.shape, common)) for array in arrays))
+        return [narrowed(array, each.shape) for array, each in zip(found, wanted, strict=True)]
+
+    return function
+
+
+def _unsharded_along(sharding: Any, rank: int, axes: Sequence[int]) -> Any:
+    """The same sharding, but with a copy for each device that had a part of one of these axes."""
+    tiled = sharding._to_xla_hlo_sharding(rank)
+    if not tiled.is_tiled():
+        return sharding
+    tiles = np.reshape(tiled.tile_assignment_devices(), tiled.tile_assignment_dimensions())
+    kept = [1 if axis in axes else size for axis, size in enumerate(tiles.shape)]
+    copies = np.moveaxis(tiles, axes, range(-len(axes), 0)).reshape(*kept, -1)
+    replicated = [OpSharding.Type.REPLICATED] * (1 + tiled.replicate_on_last_tile_dim())
+    found = HloSharding.subgroup_with_device_ordering(copies, tiled.subgroup_types() + replicated)
+    return type(sharding)(sharding._device_assignment, found)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -18,11 +18,17 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
 from cudnn_act.arrays.jax_arrays import borrowed, is_sharded
-from cudnn_act.calls.derived import Pullback, Tangent
+from cudnn_act.calls.derived import Tangent
 from cudnn_act.calls.operation import Operation, Values
-from cudnn_act.frameworks.broadcasting import Broadcasting, batches_first, summed_to
+from cudnn_act.frameworks.broadcasting import (
+    Broadcasting,
+    common_shape,
+    on_batch,
+    pullback_of,
+    summed_to,
+)
 from cudnn_act.frameworks.jax import lowering
-from cudnn_act.frameworks.jax.types import JAX, as_gradient, result_type, varying_alike
+from cudnn_act.frameworks.jax.types import JAX, as_gradient, result_types, varying_alike
 from cudnn_act.frameworks.template import CallTemplate, Hole
 
 
@@ -32,6 +38,8 @@ class _Parameter(CallTemplate):
 
     #: The arguments as text, which tells apart values that compare equal, such as 0.0 and -0.0.
     spelling: str = ""
+    #: Whether it is a ``Tangent``, whose tangents have the shapes of the arguments beside them.
+    is_tangent: bool = False
 
     def places(self, arrays: Sequence[object], otherwise: object) -> Values:
         """One value per argument: the next of ``arrays`` for an array, and else ``otherwise``."""
@@ -42,14 +50,16 @@ class _Parameter(CallTemplate):
         return self.operation.name
 
 
-def bind(operation: Operation, values: Values, backend: str | None) -> list[Any]:
+def bind(
+    operation: Operation, values: Values, backend: str | None, *, is_tangent: bool = False
+) -> list[Any]:
     """The results of a call whose arrays are all JAX's."""
     reduced = Broadcasting(JAX, operation, values)
     operation.check(JAX.abstracted(values))  # or a bad number would only fail inside XLA
     template = tuple(Hole.ARRAY if isinstance(v, jax.Array) else v for v in reduced.values)
     arrays = [value for value in reduced.values if isinstance(value, jax.Array)]
     call = _Parameter(
-        reduced.operation, template, backend, (), reduced.trace.is_tuple, repr(template)
+        reduced.operation, template, backend, (), reduced.trace.is_tuple, repr(template), is_tangent
     )
     return _apply(arrays, call)
 
@@ -71,16 +81,25 @@ def _at_once(*given: object, call: _Parameter) -> list[object]:
 
 
 def _abstract(*arrays: object, call: _Parameter) -> list[Any]:
-    trace, shape, _ = call.operation.infer(JAX.abstracted(call.fill(arrays)))
+    trace, shapes, _ = call.operation.infer(JAX.abstracted(call.fill(arrays)))
     for dtype in trace.dtypes:
         if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
             raise TypeError(f"{call} gives {dtype}, for which JAX needs jax_enable_x64")
-    result = result_type(call.operation.name, shape, arrays)
-    return [result.update(dtype=dtype.numpy) for dtype in trace.dtypes]
+    results = result_types(call.operation.name, shapes, arrays, _uncut(call, arrays))
+    return [
+        each.update(dtype=dtype.numpy) for each, dtype in zip(results, trace.dtypes, strict=True)
+    ]
+
+
+def _uncut(call: _Parameter, arrays: Sequence[Any]) -> list[int | None] | None:
+    """``common_shape`` for a call that reduces, and None for any other."""
+    trace = JAX.trace(call.operation, call.fill(arrays))
+    return common_shape([a.shape for a in arrays], trace.whole_axes) if trace.reduces else None
 
 
 def _lower(context: Any, *operands: Any, call: _Parameter) -> Any:
-    return lowering.lower(context, operands, functools.partial(_run, call))
+    callback = functools.partial(_run, call)
+    return lowering.lower(context, operands, callback, _uncut(call, context.avals_in))
 
 
 def _run(call: _Parameter, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
@@ -93,7 +112,8 @@ def _tangents(primals: Sequence[Any], rates: Sequence[Any], *, call: _Parameter)
     kept = tuple(n for n, each in enumerate(results) if jnp.issubdtype(each.dtype, np.floating))
     known = [None if isinstance(rate, ad.Zero) else jnp.asarray(rate) for rate in rates]
     tangent = call.operation.derived(Tangent, kept if call.is_tuple else None)
-    moved = iter(bind(tangent, values + call.places(known, None), call.backend) if kept else ())
+    arguments = values + call.places(known, None)
+    moved = iter(bind(tangent, arguments, call.backend, is_tangent=True) if kept else ())
     return results, [
         next(moved) if n in kept else ad.Zero(jax.typeof(each).to_tangent_aval())
         for n, each in enumerate(results)
@@ -106,25 +126,32 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: _Parameter) -> lis
     kept = tuple(n for n, each in enumerate(cotangents) if not isinstance(each, ad.Zero))
     if not kept:
         return [None] * len(arrays)
-    flags = call.places(linear, False)
-    pullback = call.operation.derived(
-        Pullback, kept, tuple(n for n, flag in enumerate(flags) if flag)
-    )
-    known = [
-        JAX.blank(a.aval) if flag else jnp.asarray(a)
-        for a, flag in zip(arrays, linear, strict=True)
-    ]
+    positions = tuple(n for n, flag in enumerate(call.places(linear, False)) if flag)
+    given = [a.aval if flag else jnp.asarray(a) for a, flag in zip(arrays, linear, strict=True)]
+    pullback = pullback_of(JAX, call.operation, call.fill(given), kept, positions)
+    # A reduction's transpose spreads over its operand's shape, which some array has to tell it.
+    needs_shapes = _uncut(call, given) is not None and not call.is_tangent
+    blank: Any = ad.zeros_like_aval if needs_shapes else JAX.blank
+    known = [blank(a) if flag else a for a, flag in zip(given, linear, strict=True)]
     dys = tuple(jnp.asarray(cotangents[n]) for n in kept)
     shares = iter(bind(pullback, call.fill(known) + dys, call.backend))
     return [
-        as_gradient(summed_to(next(shares), a.aval.shape), a.aval) if flag else None
-        for a, flag in zip(arrays, linear, strict=True)
+        _gradient(next(shares), a) if flag else None for a, flag in zip(given, linear, strict=True)
     ]
 
 
+def _gradient(share: Any, like: Any) -> Any:
+    """A share without axes is a zero, for an array that a formula which reduces has ignored."""
+    spread = summed_to(share, like.shape) if share.ndim else jnp.broadcast_to(share, like.shape)
+    return as_gradient(spread, like)
+
+
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: _Parameter) -> Any:
-    results = _apply(batches_first(JAX, _as_arrays(arrays), axes), call)
-    return results, [0] * len(results)
+    def run(values: Values) -> list[Any]:
+        return _apply([value for value in values if isinstance(value, jax.Array)], call)
+
+    places = cast("Sequence[int | None]", call.places(axes, None))
+    return on_batch(JAX, call.operation, call.fill(_as_arrays(arrays)), places, run)
 
 
 _PRIMITIVE = Primitive("cudnn_act")

@@ -54,18 +54,30 @@ def varying_alike(arrays: Sequence[Any]) -> list[Any]:
     return [jax.lax.pcast(a, _in_order(axes - _varying(a)), to="varying") for a in arrays]
 
 
-def result_type(name: str, shape: Shape, operands: Sequence[Any]) -> Any:
-    """The type, apart from its dtype, that JAX gives an elementwise op on operands of these types.
+def result_types(
+    name: str, shapes: Sequence[Shape], operands: Sequence[Any], common: Sequence[int | None] | None
+) -> list[Any]:
+    """The types, apart from their dtypes, that JAX gives results of operands of these types.
 
-    JAX is asked by tracing one of its own ops, so that both accept the same shardings.
+    JAX is asked by tracing one of its own ops, so that both accept the same shardings. For a call
+    that reduces, no result is sharded along an axis for which ``common`` has None.
     """
     if all(operand.sharding.mesh.empty for operand in operands):
-        return jax.core.ShapedArray(shape, jnp.float32)
+        return [jax.core.ShapedArray(shape, jnp.float32) for shape in shapes]
+    whole = [axis for axis, size in enumerate(common or (), -len(common or ())) if size is None]
     try:
-        return jax.make_jaxpr(_elementwise)(*operands).out_avals[0]
+        found = jax.make_jaxpr(functools.partial(_elementwise, whole))(*operands).out_avals[0]
     except Exception as error:  # the class of a sharding error is private
         error.add_note(f"The operands are those of {name}: {', '.join(map(str, operands))}.")
         raise
+    if common is None:
+        return [found] * len(shapes)
+    types, spec = [], found.sharding.spec
+    for shape in shapes:
+        own = [None if size == 1 else spec[a] for a, size in enumerate(shape, -len(shape))]
+        sharding = found.sharding.update(spec=spec.update(partitions=own))
+        types.append(found.update(shape=shape, sharding=sharding))
+    return types
 
 
 def as_gradient(array: Any, like: Any) -> Any:
@@ -81,9 +93,11 @@ def as_gradient(array: Any, like: Any) -> Any:
     return array
 
 
-def _elementwise(*arrays: Any) -> Any:
+def _elementwise(whole: Sequence[int], *arrays: Any) -> Any:
     """Any op would do that is not linear, and so refuses arrays that are yet to be summed."""
     floats = [array.astype(jnp.float32) for array in arrays]
+    if whole:
+        floats = [x.sum([a for a in whole if -a <= x.ndim], keepdims=True) for x in floats]
     return functools.reduce(jnp.arctan2, floats, floats[0])
 
 

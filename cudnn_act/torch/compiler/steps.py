@@ -13,11 +13,14 @@ import torch
 from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.calls.definition import RESERVED
+from cudnn_act.op import Op, operation_of
 from cudnn_act.torch.compiler import layouts
 from cudnn_act.torch.compiler.effects import CASTS, OWN, Effect, NodeCall, call_of, effect_of
 from cudnn_act.torch.compiler.metadata import example, holds_a_number, is_dense, storage
 from cudnn_act.torch.functions import CONDITIONS, FROM_TORCH, Row, Saves
-from cudnn_act.torch.tensors import FLOATS
+from cudnn_act.torch.operators import from_key
+from cudnn_act.torch.tensors import FLOATS, TENSORS, settled
 
 LOG = logging.getLogger("cudnn_act")
 
@@ -148,6 +151,8 @@ class Analysis:
         reason = self._objection(node, call, tensors)
         if not all(isinstance(each, (Node, *_CONSTANTS)) for each in given):
             reason = "an argument is neither a tensor nor a real number"
+        if call.name == OWN and _reduces(call):
+            reason = "it reduces or rotates rows, and so runs as a kernel of its own"
         if call.name != OWN and not _binds(row, call):
             reason = "it has an option that no kernel has"
         if not (reason or call.in_place or layouts.has_its_real_order(node)):
@@ -204,6 +209,20 @@ def _irregularity(call: NodeCall, dtype: torch.dtype, tensors: list[Node]) -> st
         if kinds not in ({(1, dtype)}, {(1, torch.promote_types(dtype, torch.float32))}):
             return "its parameters are not vectors of a dtype that suits its input"
     return None
+
+
+def _reduces(call: NodeCall) -> bool:
+    """For a call of one of this library's ops."""
+
+    def value(given: object) -> object:
+        return example(given) if isinstance(given, Node) else from_key(given)
+
+    op, *args = map(value, call.args)
+    assert isinstance(op, Op)
+    named = {name: value(given) for name, given in call.kwargs.items() if name not in RESERVED}
+    operation = operation_of(op)
+    values = operation.with_axes(op._definition.arguments(tuple(args), named))
+    return TENSORS.trace(operation, settled(operation, values)).reduces
 
 
 def _binds(row: Row, call: NodeCall) -> bool:

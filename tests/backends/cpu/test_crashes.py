@@ -213,7 +213,7 @@ def test_the_estimate_of_a_kernels_stack_covers_the_real_frame(monkeypatch):
         source = print_kernel(signature)
         assembly = jit._machine(signature.target).emit_assembly(jit.llvm().parse_assembly(source))
         sizes.append(sum(map(int, re.findall(r"subq\s+\$(\d+), %rsp", assembly))))
-        estimate = frame(signature, source)
+        estimate = frame(signature.program, signature.chains, signature.target, source)
         assert sizes[-1] <= min(1.25 * estimate.likely + 2048, estimate.most)
     assert max(sizes) > 4096
 

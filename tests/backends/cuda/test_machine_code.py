@@ -169,6 +169,7 @@ def fused_cases():
     """Each in one of the 16-bit types, the heaviest for certain. `make stress` has them all."""
     heaviest = (
         r"(gelu|squareplus|tanhshrink)\(|block|prelu.*7x7|scale_shift 3x|swiglu|snake|clamped"
+        "|softmax of 4096|layer_norm|rms_norm and"
     )
     for n, case in enumerate(fusions.every_case(oracle.ACTIVATIONS)):
         for dtype in oracle.HALVES:

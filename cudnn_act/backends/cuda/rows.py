@@ -1,0 +1,182 @@
+"""The module and the launch geometry of a row kernel; see rows.cu."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cudnn_act.backends.base import Task
+from cudnn_act.backends.cuda import geometry, source
+from cudnn_act.backends.cuda.form import VECTOR_BYTES, Access, Entry, Form, is_near, lanes_of
+from cudnn_act.backends.layout import Operand
+from cudnn_act.formula.phases import ACCUMULATORS, SEGMENT, Home, Place, Schedule, schedule
+from cudnn_act.formula.program import Program
+from cudnn_act.support.sizes import ceil_div, fixed
+
+_WARP = 32
+#: Teams of one warp or less share a block of this many threads.
+_SHARED_BLOCK = 128
+#: With more threads than this, each would have fewer than 128 registers.
+_LARGEST_TEAM = 512
+#: In a block of up to this many threads, each may have 224 registers.
+_ROOMY_BLOCK = 288
+#: Each carried value and each sum takes a register for each of a thread's elements.
+_MOST_CARRIED, _MOST_HELD_SUMS = 2, 2
+#: About the threads that the largest GPUs run at once. A constant, so that sums repeat on any card.
+_WAVE = 1 << 17
+#: A team adds up at least this many rows, which keeps the scratch small beside the arrays.
+_LEAST_SHARE = 8
+
+
+class Module(NamedTuple):
+    """All that a row kernel's source depends on. Of a row's length that is only its team."""
+
+    program: Program
+    form: Form
+    #: The threads that share a row, and the vectors that each holds.
+    team: int
+    vectors: int
+
+    @property
+    def block(self) -> int:
+        return math.lcm(self.team, _WARP if _WARP % self.team else _SHARED_BLOCK)
+
+    @property
+    def schedule(self) -> Schedule:
+        per_row = tuple(access is Access.SPLAT for access in self.form.accesses)
+        is_cramped = self.form.sums and self.block > _ROOMY_BLOCK
+        return schedule(self.program, per_row, 0 if is_cramped else _MOST_CARRIED)
+
+    @property
+    def rotates_halves(self) -> bool:
+        return _rotates_halves(self.program)
+
+
+def _rotates_halves(program: Program) -> bool:
+    return any(step.op == "rotate_halves" for step in program.instructions)
+
+
+def _team(width: int, lanes: int, program: Program) -> tuple[int, int]:
+    """The threads for a row, and the vectors of each. Lengths that are alike share a kernel."""
+    if width <= SEGMENT:
+        room = max(1 << fixed((width - 1).bit_length()), lanes)
+        return min(room, ACCUMULATORS) // lanes, ceil_div(room, ACCUMULATORS)
+    threads = ceil_div(width, SEGMENT) * (ACCUMULATORS // lanes)
+    team = ceil_div(threads, _WARP) * _WARP if threads > _WARP else 1 << (threads - 1).bit_length()
+    # Where rounding up would idle many threads, as for 768 elements, teams straddle warps instead.
+    # A block of those would need too much shared memory to rotate its rows.
+    if 8 * threads < 7 * team and not _rotates_halves(program):
+        team = threads if math.lcm(fixed(threads), _WARP) <= _ROOMY_BLOCK else team
+    return fixed(team), SEGMENT // ACCUMULATORS
+
+
+def module_of(task: Task) -> Module:
+    layout = task.layout
+
+    def access(operand: Operand) -> Access:
+        if not operand.strides[-1]:
+            return Access.SPLAT
+        return Access.HELD if layout.elements(operand) == layout.size else Access.ROWS
+
+    lanes = min(max(lanes_of(layout), 4), 512 // task.program.precision.width)
+    if _team(layout.shape[-1], lanes, task.program)[0] > _LARGEST_TEAM:
+        lanes *= 2
+    form = Form(
+        tuple(operand.dtype for operand in layout.operands),
+        tuple(map(access, layout.operands)),
+        ((1,) * len(layout.inputs), (1,) * len(layout.outputs)),
+        len(layout.shape),
+        lanes,
+        streams=1,
+        entries=(Entry("wide", lanes), Entry("single", 1)),
+        is_large=layout.size >= 1 << 31 or not all(is_near(layout, o) for o in layout.operands),
+        sums=len(layout.sums),
+    )
+    return Module(task.program, form, *_team(layout.shape[-1], lanes, task.program))
+
+
+def parts(groups: int, rows: int, width: int) -> int:
+    threads = ceil_div(width, SEGMENT) * 8
+    return min(ceil_div(_WAVE, groups * threads), rows // _LEAST_SHARE)
+
+
+def configure(module: Module, task: Task, addresses: Sequence[int]) -> geometry.Geometry:
+    layout, form, (groups, rows) = task.layout, module.form, task.rows
+    geometry.check_alignment(layout, addresses)
+    is_wide = layout.shape[-1] % (
+        form.lanes * (2 if module.rotates_halves else 1)
+    ) == 0 and not any(
+        step % min(form.lanes * operand.size, VECTOR_BYTES)
+        for operand, address in zip(layout.operands, addresses, strict=True)
+        if operand.strides[-1]
+        for step in (address, *(operand.strides[:-1] if layout.size > layout.shape[-1] else ()))
+    )
+    parts = task.parts if layout.sums else rows
+    fields = [
+        *geometry.divisor(form, parts),
+        groups * parts,
+        rows,
+        ceil_div(rows, parts),
+        layout.kept,
+    ]
+    fields += geometry.axes_and_strides(form, layout, range(form.rank))
+    grid = ceil_div(groups * parts, module.block // module.team)
+    return geometry.Geometry(form.entries[0 if is_wide else -1], (grid,), fields)
+
+
+def _print_places(places: Sequence[Place]) -> str:
+    return (
+        f"Places<{', '.join(f'Place<{_NAMES.get(home, home.name)}, {n}>' for home, n in places)}>"
+    )
+
+
+#: ``CARRIED`` is the number of such values.
+_NAMES = {Home.CARRIED: "KEPT"}
+
+
+def print_module(module: Module) -> str:
+    program, form, team, vectors = module
+    plan = module.schedule
+    steps = "".join(
+        f"""
+struct Step{n} : Library {{
+  static constexpr bool PER_ROW = {str(step.per_row).lower()};
+  using Reads = {_print_places(step.reads)};
+  using Writes = {_print_places(step.writes)};
+{source.print_operator(step.program)}
+}};
+"""
+        for n, step in enumerate(plan.steps)
+    )
+    statistic_of = dict(plan.loads + plan.stores)
+    statistics = ", ".join(str(statistic_of.get(n, 0)) for n in range(len(form.dtypes)))
+    holds_sums = 0 < form.sums <= _MOST_HELD_SUMS and module.block <= _ROOMY_BLOCK
+    entries = "".join(
+        f'extern "C" __global__ void __launch_bounds__(BLOCK, 1)\n'
+        f"{entry.name}(const Arguments<Geometry> a) {{\n"
+        f"  kernel<{str(entry.lanes > 1).lower()}>(a);\n}}\n"
+        for entry in form.entries
+    )
+    return f"""\
+{source.print_prelude(program, form)}
+enum Home {{ {", ".join(_NAMES.get(home, home.name) for home in Home)} }};
+template <Home H, int K> struct Place {{
+  static constexpr Home home = H;
+  static constexpr int number = K;
+}};
+template <class...> struct Places {{}};
+{steps}
+using Steps = Places<{", ".join(f"Step{n}" for n in range(len(plan.steps)))}>;
+
+{source.print_operands(program, form, module.block, streaming=False)}\
+constexpr int TEAM = {team}, VECTORS = {vectors}, LANES = {form.lanes};
+constexpr int STATISTICS = {plan.statistics}, CARRIED = {plan.carried};
+constexpr int STATISTIC_NUMBERS[] = {{{statistics}}};
+template <int K> constexpr int STATISTIC_OF = STATISTIC_NUMBERS[K];
+constexpr bool HOLDS_SUMS = {str(holds_sums).lower()};
+constexpr bool ROTATES_HALVES = {str(module.rotates_halves).lower()};
+
+{source.template("operands.cuh")}
+{source.template("rows.cu")}
+{entries}"""
