@@ -113,6 +113,31 @@ def other_cases() -> Iterator[Case]:
     )
 
 
+def row_cases() -> Iterator[Case]:
+    codes = ca.fuse(lambda gate, up: workloads.swiglu_dynamic(gate, up)[0])
+
+    def torch_codes(gate: Any, up: Any) -> Any:
+        return workloads.torch_swiglu_dynamic(gate, up)[0]
+
+    for width in 4096, 768, 16384:
+        x, w, where = Array((BATCH, width)), Array((width,)), f"of {width}"
+        yield Case(f"softmax {where}", ca.softmax, workloads.torch_softmax, (x,), ("x",))
+        wrt = "x", "weight", "bias"
+        yield Case(f"rms_norm {where}", ca.rms_norm, workloads.torch_rms_norm, (x, w), wrt[:2])
+        yield Case(f"layer_norm {where}", ca.layer_norm, workloads.torch_layer_norm, (x, w, w), wrt)
+        yield Case(f"swiglu to scaled float8 {where}", codes, torch_codes, (x, x), ())
+    blocks, heads = Array((BATCH, 86, 128)), Array((BATCH, 32, 128))
+    yield Case("swiglu to scaled float8 of 128", codes, torch_codes, (blocks, blocks), ())
+    arrays = heads, Array((128,)), Array((128,)), Array((128,))
+    yield Case(
+        "rms_norm and rope of 128",
+        workloads.norm_rope,
+        workloads.torch_norm_rope,
+        arrays,
+        ("x", "w"),
+    )
+
+
 def mixed_orders() -> Iterator[Case]:
     for plane, first in (PLANES[0], "NCHW"), (PLANES[2], "NCHW"), (PLANES[2], "NHWC"):
         x, w = Array((BATCH, *plane), first == "NHWC"), Array(plane[:1])
@@ -125,6 +150,7 @@ def every_case(activations: Sequence[str]) -> list[Case]:
     """The most telling come first, as a report may run out of time."""
     return [
         *other_cases(),
+        *row_cases(),
         *mixed_orders(),
         *gated_cases(),
         *channel_cases(),

@@ -85,15 +85,34 @@ def onnx_model(name, shape):
     return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 20)])
 
 
-def onnxruntime(name, x, out, threads=1):
+def _session(model, threads):
     import onnxruntime as ort
 
-    if (model := onnx_model(name, x.shape)) is None:
-        return None
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # spare the next peer
-    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def onnx_node(op, arrays, threads):
+    """onnxruntime on one node, whose inputs after the first are weights. It allocates a result."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    names = [f"x{n}" for n in range(len(arrays))]
+    x, y = (
+        helper.make_tensor_value_info(n, TensorProto.FLOAT, arrays[0].shape) for n in ("x0", "y")
+    )
+    weights = list(map(numpy_helper.from_array, arrays[1:], names[1:]))
+    graph = helper.make_graph([helper.make_node(op, names, ["y"])], op, [x], [y], weights)
+    model = helper.make_model(graph, ir_version=11, opset_imports=[helper.make_opsetid("", 23)])
+    session = _session(model, threads)
+    return lambda: session.run(None, {"x0": arrays[0]})
+
+
+def onnxruntime(name, x, out, threads=1):
+    if (model := onnx_model(name, x.shape)) is None:
+        return None
+    session = _session(model, threads)
     binding = session.io_binding()
     binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
     binding.bind_output("y", "cpu", 0, np.float32, x.shape, out.ctypes.data)

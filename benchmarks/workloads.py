@@ -18,6 +18,8 @@ RESNET50 = [
     (2048, 7, 7),
 ]
 SWIGLU_WIDTHS = (11008, 3420)
+#: The lengths of rows that models usually have: a head, a small model and a large one.
+ROW_WIDTHS = (80, 768, 4096)
 
 
 @ca.fuse
@@ -56,6 +58,47 @@ def torch_swiglu_fp8(gate, up):
     import torch
 
     return (torch_swiglu(gate, up) / 0.05).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+@ca.fuse
+def swiglu_dynamic(gate, up):
+    return ca.quantize_dynamic(ca.swiglu(gate, up))
+
+
+def torch_swiglu_dynamic(gate, up):
+    import torch
+
+    y = torch_swiglu(gate.float(), up.float())
+    scale = y.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+    return (y / scale).to(torch.float8_e4m3fn), scale
+
+
+def torch_softmax(x):
+    return x.softmax(-1)
+
+
+def torch_rms_norm(x, weight):
+    import torch
+
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def torch_layer_norm(x, weight, bias):
+    import torch
+
+    return torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias)
+
+
+@ca.fuse
+def norm_rope(x, w, cos, sin):
+    return ca.rope(ca.rms_norm(x, w), cos, sin)
+
+
+def torch_norm_rope(x, w, cos, sin):
+    import torch
+
+    first, second = (y := torch_rms_norm(x, w)).chunk(2, -1)
+    return y * cos + torch.cat((-second, first), -1) * sin
 
 
 def torch_activation(name):

@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 
 import cudnn_act as ca
-from benchmarks import calls, cpu, formulas, fusions, programs, threads, workloads
+from benchmarks import calls, cpu, formulas, fusions, programs, rows, threads, workloads
 from cudnn_act.cli import info
 from tools import bench_page, bench_plots
 from tools.documents import DOCS
@@ -51,7 +51,7 @@ def opencl():
 
 
 def main():
-    modules = (programs, calls, cpu, formulas, threads)
+    modules = (programs, calls, cpu, formulas, rows, threads)
     listed = [machine, *(section for module in modules for section in module.SECTIONS)]
     listed += [machine_code, gpu_call_path, onnx_graph, opencl]
     sections = {section.__name__: section for section in listed}
@@ -67,8 +67,8 @@ def main():
         record[name] = [print(".", end="", flush=True) or row for row in sections[name]()]
         print()
         lines = (
-            f'"{key}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]"
-            for key, rows in record.items()
+            f'"{key}": [\n' + ",\n".join(map(json.dumps, found)) + "\n]"
+            for key, found in record.items()
         )
         RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     if record.keys() >= sections.keys():

@@ -3,7 +3,7 @@
 import re
 import statistics
 
-from benchmarks.workloads import COMMON
+from benchmarks.workloads import COMMON, ROW_WIDTHS
 from tools.documents import replace_section, table
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -199,6 +199,38 @@ def formulas(record):
     return table(["Case", "µs", "Against torch eager", "Against torch.compile"], rows)
 
 
+def _by_width(rows, cell):
+    """A line for each op and dtype, and a column for each width."""
+    widths = sorted({row["width"] for row in rows})
+    cases = dict.fromkeys((row["op"], row["dtype"]) for row in rows)
+    lines = [[f"`{op}`", dtype, *map(cell, pick(rows, op=op, dtype=dtype))] for op, dtype in cases]
+    mean = statistics.geometric_mean(ratio(row) for row in rows if row["width"] in ROW_WIDTHS)
+    usual = "{}, {} and {:,}".format(*ROW_WIDTHS)
+    header = ["Op", "dtype", *(f"{width:,}" for width in widths)]
+    return f"{table(header, lines)}\n\nThe geometric mean at widths of {usual} is {times(mean)}."
+
+
+def row_kernels(record):
+    return _by_width(record["row_kernels"], lambda r: f"{times(ratio(r))} ({fastest_peer(r)[0]})")
+
+
+def row_gradients(record):
+    return _by_width(record["row_gradients"], lambda r: f"{times(ratio(r))} ({fastest_peer(r)[0]})")
+
+
+def channel_softmax(record):
+    rows = [
+        [
+            ", ".join(map(str, r["shape"])),
+            r["dtype"],
+            microseconds(r["seconds"]["ours"]),
+            times(ratio(r)),
+        ]
+        for r in record["channel_softmax"]
+    ]
+    return table(["Shape", "dtype", "µs", "Against torch"], rows)
+
+
 def batch_norm(record):
     rows = [[r["layout"], *map(microseconds, r["seconds"].values())] for r in record["batch_norm"]]
     return table(["Layout", "From raw statistics, µs", "With folded weights, µs"], rows)
@@ -265,10 +297,10 @@ def _listing(section):
 
 
 def machine_code(record):
-    """Channel ops have a row each, with the most over their shapes and layouts."""
+    """Channel ops and row kernels have a line each, with the most over their shapes."""
     kinds = {}
     for row in record["machine_code"]:
-        kinds.setdefault(re.sub(r" \d+x.*", "", row["case"]), []).append(row)
+        kinds.setdefault(re.sub(r" (of |\d+x).*", "", row["case"]), []).append(row)
     rows = [
         [
             f"`{kind}`",
@@ -317,7 +349,7 @@ def machine(record):
 def write(record):
     sections = [machine, inference, training, physics, jax_nn, fused, formulas, batch_norm, float32]
     sections += [against_torch, channels, mixed_orders, maths, sizes, call_cost, novelty]
-    sections += [beside_first_release]
+    sections += [beside_first_release, row_kernels, row_gradients, channel_softmax]
     sections += [*map(_listing, ["gpu_call_path", "start_up"]), onnx_graph, opencl, machine_code]
     for section in sections:
         replace_section("benchmarks.md", section.__name__, section(record))

@@ -10,7 +10,7 @@ from benchmarks.gpu.bench import Array, Bench, Call, Replay
 from benchmarks.peers import as_tensor
 from testkit import rigs, simulator
 
-_FUSIONS = ("swiglu to float8", "block 2048x7x7 NHWC")
+_FUSIONS = ("swiglu to float8", "block 2048x7x7 NHWC", "rms_norm of 768")
 
 
 class Rehearsal(Bench):
