@@ -16,7 +16,7 @@ import cudnn_act as ca
 from benchmarks import peers
 from testkit import oracle
 from testkit.helpers import op_named
-from tools import documents
+from tools import documents, row_accuracy
 
 RECORD = documents.DOCS / "accuracy.json"
 BLOCK, CHUNK = 1 << 24, 1 << 14  # per task; and per pass, so that the oracle works in the cache
@@ -98,13 +98,16 @@ def write(record):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
-    names = parser.parse_args().names or NAMES
-    if unknown := set(names) - set(NAMES):
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*NAMES, "rows"]))
+    names = parser.parse_args().names or [*NAMES, "rows"]
+    if unknown := set(names) - {*NAMES, "rows"}:
         parser.error(f"nothing to sweep is named {', '.join(unknown)}")
     failed = []
     with multiprocessing.Pool(ca.get_num_threads()) as pool:
         for name in names:
+            if name == "rows":
+                failed += row_accuracy.write()
+                continue
             row = measure(name, pool)
             write({**(json.loads(RECORD.read_text()) if RECORD.exists() else {}), name: row})
             # The oracle is itself rounded, by a 2**-29 part of a float32 ULP per operation.
