@@ -92,6 +92,8 @@ class Row(NamedTuple):
     fast: Callable
     #: The derivative in float64, for finite or NaN x, with torch's values at the kinks.
     slope: Callable
+    #: Whether the slope grows without limit. If not, it is taken at no more than 1e60.
+    is_steep: bool = False
 
 
 ROWS = {
@@ -107,6 +109,7 @@ ROWS = {
         lambda x, p: max(x, 0) ** 2,
         lambda x, p: np.maximum(x, 0) ** 2,
         lambda x, p: 2 * np.maximum(x, 0),
+        is_steep=True,
     ),
     "clip": Row(lambda x, p: x, lambda x, p: x, lambda x, p: np.ones_like(x)),
     "leaky_relu": Row(
@@ -218,7 +221,7 @@ def value(name, x):
 def slope(name, x):
     with np.errstate(all="ignore"):
         wide = x.astype(np.float64)
-        wide = wide if name == "relu2" else np.clip(wide, -1e60, 1e60)
+        wide = wide if ROWS[name].is_steep else np.clip(wide, -1e60, 1e60)
         result = np.asarray(ROWS[name].slope(wide, rounding(x.dtype)), np.float64)
     return result if name == "identity" else np.where(np.isnan(wide), np.nan, result)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cudnn_act.backends.layout import Layout
-from cudnn_act.formula.phases import BLOCK
+from cudnn_act.formula.phases import ROW_BLOCK
 from cudnn_act.formula.program import Program
 
 #: The values of ``cudnnActivationMode_t`` that this library uses.
@@ -73,8 +73,8 @@ class Launch:
 class Backend:
     """Runs tasks on one kind of device."""
 
-    #: The most elements in a row that one kernel reduces. It is ``BLOCK`` or a small multiple.
-    longest_row = BLOCK
+    #: The most elements in a row that one kernel reduces. It is ``ROW_BLOCK`` or a small multiple.
+    longest_row = ROW_BLOCK
 
     def check(self) -> str:
         """Describe what runs here, or raise ``BackendUnavailableError``."""

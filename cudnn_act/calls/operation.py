@@ -24,6 +24,7 @@ from cudnn_act.calls.trace import Inferred, Trace
 from cudnn_act.devices.base import StreamLike, check_stream
 from cudnn_act.formula.graph import ArrayAsAxisError, Value
 from cudnn_act.formula.reductions import AxisTuple
+from cudnn_act.support.caches import Memo
 from cudnn_act.support.owner import Owner
 
 Values: TypeAlias = tuple[object, ...]
@@ -57,7 +58,7 @@ FRONTENDS: dict[str, Callable[[], Frontend]] = {}
 
 #: Calls share their requests, because a look-up is quicker than making a named tuple.
 _request = functools.lru_cache(maxsize=256)(Request)
-_SEQUENCES = frozenset((tuple, list))
+_SEQUENCES = (tuple, list)
 _TRACE: Callable[[Call], Trace] = operator.attrgetter("trace")
 
 
@@ -81,8 +82,8 @@ class Operation:
         self._origin = origin
         self._cache = PlanCache(definition)
         self._derived: dict[object, Operation] = {}
-        #: The positions of the parameters that have turned out to take axes.
-        self._axis_positions: set[int] = set()
+        #: For each variant of a call, the positions of the tuples that it uses as axes.
+        self._axis_positions: Memo[object, frozenset[int]] = Memo(64)
 
     def forward(
         self,
@@ -187,28 +188,34 @@ class Operation:
 
         Any other tuple is an array. Only a trace can tell the two apart.
         """
-        if _SEQUENCES.isdisjoint(map(type, values)) or Value in map(type, values):
-            return values
-        undecided = {n: value for n, value in enumerate(values) if is_integers(value)}
-        while undecided:
-            for n in self._axis_positions & undecided.keys():
-                axes = AxisTuple(tuple(map(int, undecided.pop(n))))
-                values = (*values[:n], axes, *values[n + 1 :])
-            if not undecided or (found := self._used_as_axis(values)) not in undecided:
+        for value in values:  # a plain loop, as every call that is not replayed comes here
+            if isinstance(value, _SEQUENCES):
                 break
-            self._axis_positions.add(found)
-        return values
-
-    def _used_as_axis(self, values: Values) -> int:
-        """The position of an array that the formula uses as an axis, or -1."""
+        else:
+            return values
+        if not any(map(is_integers, values)) or Value in map(type, values):
+            return values
         stand_ins = tuple(map(stand_in, values))
-        try:
-            self.trace(stand_ins)
-        except ArrayAsAxisError as error:
-            return [n for n, each in enumerate(stand_ins) if type(each) is Abstract][error.array]
-        except (TypeError, ValueError):
-            pass  # the call itself will raise that
-        return -1
+        pairs = zip(values, stand_ins, strict=True)
+        key = tuple([(type(v), tuple(v) if is_integers(v) else _but_floats(s)) for v, s in pairs])
+        if (positions := self._axis_positions.get(key)) is None:
+            positions = self._axis_positions.remember(key, self._used_as_axes(values, stand_ins))
+        return tuple([_marked(v) if n in positions else v for n, v in enumerate(values)])
+
+    def _used_as_axes(self, values: Values, stand_ins: Values) -> frozenset[int]:
+        trial, found = list(stand_ins), set[int]()
+        while True:
+            try:
+                self.trace(tuple(trial))
+            except ArrayAsAxisError as error:
+                n = [n for n, each in enumerate(trial) if type(each) is Abstract][error.array]
+                if is_integers(values[n]):
+                    trial[n] = _marked(values[n])
+                    found.add(n)
+                    continue
+            except (TypeError, ValueError):
+                pass  # the call itself will raise that
+            return frozenset(found)
 
     def derived(self, kind: Callable[..., Definition], *details: object) -> Operation:
         """The operation of ``kind(self.definition, *details)``, for a class of ``derived.py``."""
@@ -246,6 +253,14 @@ class Operation:
 
     def __reduce__(self) -> tuple[Callable[..., object], Values]:
         return self._origin
+
+
+def _but_floats(value: object) -> object:
+    return None if type(value) is float else value
+
+
+def _marked(axes: Any) -> AxisTuple:
+    return AxisTuple(tuple(map(int, axes)))
 
 
 def _blending(blend: tuple[float, float], arguments: Arguments, *outs: object) -> bool:

@@ -25,7 +25,7 @@ from cudnn_act.calls.runner import Command
 from cudnn_act.calls.trace import MAX_ARRAYS
 from cudnn_act.formula.channels import Walk
 from cudnn_act.formula.graph import Graph, Leaf, where
-from cudnn_act.formula.phases import MOST_ROTATIONS, ROTATED_BYTES
+from cudnn_act.formula.phases import fits_one_kernel
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import COLLECTIVES, ROTATIONS, Kind
 from cudnn_act.formula.program import Instruction, Lowered, extract, lower, needed
@@ -37,6 +37,8 @@ T = TypeVar("T")
 
 #: The most slices of an axis that one pass takes the maximum of.
 _SLICES = 16
+#: The most reductions in a pass that computes nothing else. Any kernel has room for these.
+_MOST_IN_A_PASS = 8
 #: A short axis is only written out if the program stays quick to compile.
 _MOST_UNROLLED_FLOPS = 600
 
@@ -193,7 +195,8 @@ class _Planner:
                 whole = self._together(extent, with_sums=True)
                 self._commands += RowPass(self._call, self._backend, row).plan(*whole)
             elif row:
-                self._long_rows([n for n in alike if self._steps[n].op not in ROTATIONS], row)
+                reductions = [n for n in alike if self._steps[n].op not in ROTATIONS]
+                self._long_rows(reductions[:_MOST_IN_A_PASS], row)
             elif op in ROTATIONS:
                 self._rotate(first)
             elif self._is_very_short(extent):
@@ -226,8 +229,8 @@ class _Planner:
 
     def _row(self, position: int) -> list[int] | None:
         """A collective's axes in the order of a row, unless it is better done in another way."""
-        shape, axes = extent = self._extents[position]
-        if self._steps[position].op in ROTATIONS and not self._has_room(extent, 1):
+        shape, axes = self._extents[position]
+        if self._steps[position].op in ROTATIONS and not self._has_room([position]):
             return None
         if all(size == 1 or axis in axes for axis, size in enumerate(shape) if axis > axes[0]):
             return list(axes)
@@ -239,9 +242,9 @@ class _Planner:
         sizes, strides = ([values[axis] for axis in row] for values in (shape, guide.strides))
         return row if is_contiguous(sizes, strides, guide.size) else None
 
-    def _has_room(self, extent: _Extent, rotations: int) -> bool:
-        size = rotations * extent.length * self._call.precision.width // 8
-        return rotations <= MOST_ROTATIONS and size <= ROTATED_BYTES
+    def _has_room(self, collectives: Sequence[int]) -> bool:
+        ops, width = [self._steps[n].op for n in collectives], self._extents[collectives[0]].length
+        return fits_one_kernel(ops, width, self._call.precision.width // 8)
 
     # The kinds of pass
 
@@ -257,7 +260,7 @@ class _Planner:
             (op, _, (operand,), _), own = self._steps[n], self._extents[n]
             if own.shape != extent.shape or not waits[operand] <= inside:
                 continue
-            if own.axes == extent.axes and self._has_room(extent, rotations + (op in ROTATIONS)):
+            if own.axes == extent.axes and self._has_room([*inside, n]):
                 inside.add(n)
                 rotations += op in ROTATIONS
             elif with_sums and op == "sum" and set(own.axes).isdisjoint(extent.axes):
@@ -305,7 +308,10 @@ class _Planner:
         self._commands += Pass(self._call, self._backend).plan(lowered, layout)
 
     def _maximum(self, position: int) -> None:
-        """Elementwise passes, each over some slices of one axis. The last two may overlap."""
+        """Take a maximum in elementwise passes, each of which compares some slices of one axis.
+
+        The last slice may overlap the one before, which changes no maximum.
+        """
         shape, axes = extent = self._extents[position]
         source = self._operand_of(position)
         for axis in sorted(axes, key=lambda axis: -abs(source.strides[axis])):

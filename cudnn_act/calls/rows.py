@@ -12,7 +12,7 @@ from cudnn_act.calls.call import Call
 from cudnn_act.calls.passes import Pass
 from cudnn_act.calls.runner import Command
 from cudnn_act.formula.graph import Across, Graph, Leaf, collective
-from cudnn_act.formula.phases import BLOCK
+from cudnn_act.formula.phases import ROW_BLOCK
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.program import Lowered, adding, extract, lower
 from cudnn_act.support.sizes import Shape, ceil_div
@@ -24,7 +24,8 @@ _MOST_ROWS_IN_A_PART = 256
 class RowPass:
     """A pass whose program reduces or rotates along the axes in ``row``, taken in that order.
 
-    Its layout's sums keep those axes, and may each sum other axes than the rest.
+    The layout's sums, such as the gradients of weights, add across rows. Each may sum a different
+    set of the other axes.
     """
 
     def __init__(self, call: Call, backend: str, row: Sequence[int]) -> None:
@@ -69,9 +70,9 @@ class RowPass:
         return whole._replace(strides=tuple(0 if size == 1 else step for size, step in steps))
 
     def _partial_sums(self, layout: Layout) -> tuple[tuple[Operand, ...], int]:
-        """Where the kernel puts its sums over the axes that all sum, and in how many parts.
+        """Allocate partial sums, which the kernel fills over the axes that every sum removes.
 
-        A further kernel adds up the parts, and sums what is left for each.
+        Gives them and the number of parts. A second kernel adds the parts, and sums any other axes.
         """
         call, axes = self._call, range(len(layout.shape))
         kept = tuple(layout.shape[a] if any(o.strides[a] for o in layout.sums) else 1 for a in axes)
@@ -97,17 +98,17 @@ class RowPass:
         *outer, width = layout.shape
         if width <= dispatch.backend(self._backend).longest_row:
             return [self._call.generated(self._backend, lowered, _collapsed(layout), parts)]
-        blocks, rest = width // BLOCK, width % BLOCK
-        shape = (*outer, ceil_div(width, BLOCK))
+        blocks, rest = width // ROW_BLOCK, width % ROW_BLOCK
+        shape = (*outer, ceil_div(width, ROW_BLOCK))
         totals = tuple(self._scratch(shape) for _ in layout.outputs)
         whole = Layout(
-            (*outer, blocks, BLOCK),
-            tuple(_along(o, lambda s: (*s[:-1], s[-1] * BLOCK, s[-1])) for o in layout.inputs),
+            (*outer, blocks, ROW_BLOCK),
+            tuple(_along(o, lambda s: (*s[:-1], s[-1] * ROW_BLOCK, s[-1])) for o in layout.inputs),
             tuple(_along(o, lambda s: (*s, 0)) for o in totals),
         )
         commands = self._kernels(lowered, whole)
         if rest:
-            inputs = tuple(_from_column(o, blocks * BLOCK) for o in layout.inputs)
+            inputs = tuple(_from_column(o, blocks * ROW_BLOCK) for o in layout.inputs)
             ends = (_along(_from_column(o, blocks), lambda s: (*s[:-1], 0)) for o in totals)
             commands += self._kernels(lowered, Layout((*outer, rest), inputs, tuple(ends)))
         program = lowered.program

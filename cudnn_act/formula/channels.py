@@ -237,17 +237,19 @@ def _after(across: Across, shape: Shape) -> Shape:
 def channel_shape(given: Shape, target: Shape, axis: int | tuple[int, ...], label: str) -> Shape:
     """The shape of ``target``'s rank that a channel array stands for."""
     rank = len(target)
-    if math.prod(given) == 1:
+    # For a norm, (n,) in place of a weight is likely to be torch's `normalized_shape`.
+    if math.prod(given) == 1 and not (given and isinstance(axis, tuple)):
         return (1,) * rank
     if len(given) == rank and all(g in (1, t) for g, t in zip(given, target, strict=True)):
         return given
     mismatch = f"{label} of shape {given} does not fit x of shape {target}"
     if isinstance(axis, tuple):
         placed = tuple(size if n in axis else 1 for n, size in enumerate(target, -rank))
-        if _squeeze(given) in ((math.prod(placed),), _squeeze(placed)):
+        run, padded = tuple(target[n] for n in axis), (1,) * (rank - len(given)) + given
+        if given in (run, _squeeze(run), (math.prod(run),)) or padded == placed:
             return placed
         raise ValueError(
-            f"{mismatch}: pass an array of shape {tuple(target[n] for n in axis)}, which the "
+            f"{mismatch}: pass an array of shape {run}, which the "
             f"reduced axes have, or one of rank {rank} that broadcasts to x"
         )
     if not -rank <= axis < rank:

@@ -304,7 +304,7 @@ def _summed(flow: _Flow, axes: frozenset[int], spans: Spans) -> _Flow:
     ordered, live = tuple(sorted(axes)), flow.live
     if live is None or not spans.of(live) & axes:
         return _Flow(total(flow.value, ordered), live)
-    return _Flow(total(flow.settled(), ordered), largest(real(live), ordered) > 0)
+    return _Flow(total(flow.settled(), ordered), largest(where(live, 1.0, 0.0), ordered) > 0)
 
 
 def _plain_sum(terms: list[Value]) -> Value:

@@ -9,7 +9,7 @@ Every backend adds up a row in the same order, which depends on its length alone
 1. The row is cut into segments of ``SEGMENT`` elements. Element ``i`` of a segment is added to
    accumulator ``i % ACCUMULATORS``, in ascending order.
 2. The accumulators are folded: the upper half is added to the lower half, until one is left.
-3. The totals of the segments in each block of ``BLOCK`` elements are folded in the same way.
+3. The totals of the segments in each block of ``ROW_BLOCK`` elements are folded in the same way.
 4. If there are several blocks, their totals are added up as a row of their own.
 
 What is missing from a short row counts as -0, which changes no sum.
@@ -29,9 +29,20 @@ from cudnn_act.formula.program import SOURCES, Program, extract, needed
 #: Eight GPU threads with 16 bytes each, or eight AVX2 vectors.
 ACCUMULATORS = 64
 SEGMENT = 4 * ACCUMULATORS
-BLOCK = ACCUMULATORS * SEGMENT
-#: The room that one kernel has for the rows that it rotates. It is half of OpenCL's least.
-ROTATED_BYTES, MOST_ROTATIONS = 16 << 10, 8
+ROW_BLOCK = ACCUMULATORS * SEGMENT
+#: OpenCL guarantees 32 KiB of local memory. Half is for a kernel's rotated rows, if it has any.
+_LOCAL_BYTES, ROTATED_BYTES = 31 << 10, 16 << 10
+#: A reduction takes this many values of the rest; see rows.cl. On CUDA it takes fewer.
+_PER_REDUCTION = 5 * ACCUMULATORS
+_MOST_ROTATIONS = 8
+
+
+def fits_one_kernel(collectives: Sequence[str], width: int, word: int) -> bool:
+    """Whether a kernel has the shared memory for these, on rows of numbers of ``word`` bytes."""
+    rotations = sum(op in ROTATIONS for op in collectives)
+    size = (len(collectives) - rotations) * _PER_REDUCTION * word + ROTATED_BYTES * (rotations > 0)
+    can_rotate = rotations <= _MOST_ROTATIONS and rotations * width * word <= ROTATED_BYTES
+    return can_rotate and size <= _LOCAL_BYTES
 
 
 class Home(enum.Enum):
@@ -67,6 +78,7 @@ class Step(NamedTuple):
 
     program: Program
     reads: tuple[Place, ...]
+    #: Its reductions come first.
     writes: tuple[Place, ...]
     per_row: bool
 
@@ -144,6 +156,7 @@ class _Scheduler:
         for height in reversed(range(max(heights.values()) + 1)):
             later = [steps[n].args[0] for n, own in heights.items() if own < height]
             now = [n for n, own in heights.items() if own == height]
+            now.sort(key=lambda n: steps[n].op in ROTATIONS)
             self._reduce(now, [*later, *of_elements.values()])
         if of_elements:
             writes = [Place(Home.OPERAND, n) for n in of_elements]

@@ -65,7 +65,7 @@ def total(x: Value, axes: Axes) -> Value:
 
 
 def count(x: Value, axes: Axes) -> Value:
-    """How many elements of ``x`` go into each total. No kernel computes this sum."""
+    """The number of elements in each total: a sum of ones, which the planner makes a number."""
     return total(alias(real(1.0), x), axes)
 
 
@@ -127,10 +127,12 @@ class Spans:
     def summed(self, value: Value, kept: frozenset[int]) -> Value:
         """``value``, summed over each of its axes that is not ``kept``.
 
-        A row kernel can sum whole rows, or sum over rows. So it is given one of those to do first.
+        A row kernel can sum along a row or across rows, but not both in one reduction. So the sum
+        is split in two. The rows are those of the formula's first collective.
         """
-        spans, formula = self.of(value), map(self._graph.across, range(len(self._graph.leaves)))
-        axes, row = spans - kept, spans.intersection(next(filter(None, formula), _NO_AXES).axes)
+        collectives = filter(None, map(self._graph.across, range(len(self._graph.leaves))))
+        spans = self.of(value)
+        axes, row = spans - kept, spans.intersection(next(collectives, _NO_AXES).axes)
         first = row if row <= axes else axes - row
         for step in filter(None, (first, axes - first)):
             value = total(value, tuple(sorted(step)))

@@ -167,7 +167,7 @@ def layer_norm(
     >>> ca.layer_norm(np.array([1e9, 1e9 + 2]), eps=0.0)
     array([-1.,  1.])
     """
-    # A large mean is rounded by much of the spread. So what it has missed is found in turn.
+    # Rounding a large mean can lose much of the spread. So correct it by the mean of what is left.
     near = x - stop_gradient(reduce_mean(x, axis))
     missed = reduce_mean(near, axis)
     variance = reduce_mean(near * near, axis) - missed * missed

@@ -5,6 +5,7 @@ The compiler runs that node on fake tensors, and so learns the rest from the op'
 
 from __future__ import annotations
 
+import operator
 import types
 from typing import Any
 
@@ -62,7 +63,7 @@ def _is_axes(value: object) -> bool:
 
 def _for_a_graph(value: Any) -> object:
     if _is_axes(value):
-        return tuple(value)
+        return tuple([operator.index(each) for each in value])  # which fixes a symbolic one
     if isinstance(value, (Op, TracedOp)):
         return key_of(value) if isinstance(value, Op) else value.key
     return value if isinstance(value, _PLAIN) else _key_of_function(value)

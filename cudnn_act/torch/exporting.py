@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -152,6 +153,8 @@ def _collective(across: Across, x: Tensor) -> Tensor:
         return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
     if not across.axes:  # which torch would take for all
         return x
+    if across.kind == "max" and any(x.shape[axis] == 0 for axis in across.axes):
+        return x.sum(across.axes, keepdim=True) - math.inf
     return (x.sum if across.kind == "sum" else x.amax)(across.axes, keepdim=True)
 
 

@@ -35,6 +35,7 @@ def _along_dim(op: Op) -> Attempt:
     def attempt(module: Any, x: Tensor) -> Tensor | None:
         if type(module.dim) is not int or not -x.dim() <= module.dim < x.dim():
             return None
+        x = x.contiguous()  # as torch's result is, whatever its input
         return call(module, x.float() if x.is_cuda and _autocasts(x) else x)
 
     return attempt

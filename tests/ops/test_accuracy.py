@@ -45,6 +45,7 @@ def test_float32_is_within_the_declared_bound_and_that_within_four(name):
 
 @each_swept
 def test_the_published_worst_case_is_what_the_code_gives(name):
+    assert name in SWEPT, f"run `make accuracy NAMES={name}`"
     (op, rest), x = op_named(name), np.float32([SWEPT[name]["input"]])
     error = oracle.ulps(op(x, *rest), oracle.value(name, x))[0]
     assert error == pytest.approx(SWEPT[name]["float32"], abs=1e-5), "run `make accuracy`"

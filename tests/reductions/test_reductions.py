@@ -179,6 +179,12 @@ def test_a_branch_not_taken_adds_nothing_through_a_reduction():
     np.testing.assert_allclose(got, [[0, 0], [0.032 + 0.6, -0.024 + 0.8]])
 
 
+def test_a_mask_that_selects_from_a_softmax_has_a_gradient():
+    picked = ca.fuse(lambda x, mask: ca.reduce_sum(ca.where(mask, ca.log_softmax(x), 0.0)))
+    x, mask = normal((3, 4), "f8"), np.eye(3, 4, dtype=bool)
+    assert_close(picked.backward(np.ones((3, 1)), x, mask), mask - NUMPY.softmax(x), 1e-12)
+
+
 def test_a_broadcast_array_is_counted_once_and_each_result_has_its_own_shape():
     x, y, w = (normal(shape, "f8", n) for n, shape in enumerate(norms.CASES[norms.uneven]))
     assert_close(norms.fused(norms.uneven)(x, y, w), norms.uneven(NUMPY, x, y, w), 1e-12)
@@ -300,6 +306,23 @@ def test_a_group_norms_gradient_takes_one_pass_over_the_large_arrays():
     assert_close(op.backward(x, x, w, wrt="w"), want, 1e-12)
 
 
+def test_rotations_beside_a_reduction(rig):
+    op = ca.fuse(lambda q, k, c: (ca.rope(q, c, c), ca.rope(k, c, c, True), ca.rms_norm(k)))
+    q, k, c = (normal((4, 64), seed=seed) for seed in range(3))
+    want = NUMPY.rope(q, c, c), NUMPY.rope(k, c, c, True), NUMPY.rms_norm(k)
+    assert_close(rig.run(op, q, k, c), want)
+
+
+def test_more_reductions_than_shared_memory_holds_take_further_kernels():
+    op, x = (
+        ca.fuse(lambda x: x * sum(ca.reduce_max(x + n) for n in range(30))),
+        normal((2, 9), "f8"),
+    )
+    assert_close(op(x), x * sum(x.max(-1, keepdims=True) + n for n in range(30)), 1e-12)
+    programs = [step.task.program for step in op._operation.recipe((x,), None, "opencl").commands]
+    assert [sum(each.op == "max" for each in p.instructions) for p in programs] == [12, 12, 6]
+
+
 def test_a_new_length_or_number_gives_its_own_result():
     for width in [*range(2, 40), 3, 300, 301]:
         x, eps = normal((width % 5 + 1, width)), width / 9
@@ -342,6 +365,8 @@ X = np.ones((2, 3, 4), "f4")
             r"weight of shape \(3,\).*\(4,\)",
         ),
         (lambda o: ca.layer_norm(X, None, np.ones(4), axis=1, out=o), ValueError, "bias of shape"),
+        (lambda o: ca.layer_norm(X, (4,), out=o), ValueError, r"weight of shape \(1,\)"),
+        (lambda o: ca.rms_norm(X, np.ones((4, 1)), out=o), ValueError, "weight of shape"),
         (lambda o: ca.rms_norm(X, eps=-1.0, out=o), ValueError, "eps must be"),
         (lambda o: ca.rope(X[..., :3], 1.0, 0.0, out=o[..., :3]), ValueError, "even length"),
         (lambda o: ca.rope(X, X[..., :2], 0.0, out=o), ValueError, "do not broadcast"),
@@ -382,6 +407,9 @@ def test_a_tuple_of_integers_is_still_an_array_unless_it_is_used_as_axes():
     op = ca.fuse(lambda x, axis, dims: ca.reduce_sum(x * axis, dims))
     np.testing.assert_array_equal(op(np.ones((2, 3)), (0, 0, 1), (0, 1)), [[2]])
     np.testing.assert_array_equal(ca.reduce_sum((1, 2), (0,)), [3])
+    either = ca.fuse(lambda x, a, reduces: ca.reduce_sum(x, a) if reduces else x + a)
+    for reduces, want in (False, [[1, 2]]), (True, [[2]]), (False, [[1, 2]]):
+        np.testing.assert_array_equal(either(np.ones((1, 2)), (0, 1), reduces), want)
 
 
 def test_a_derivative_that_crosses_no_reduction_is_allowed():

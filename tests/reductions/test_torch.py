@@ -143,6 +143,19 @@ def test_the_compiler_takes_a_tuple_of_axes_and_sizes_that_change(torch, randn, 
             torch.testing.assert_close(fast(x, w), function(norms.Plain(torch), x, w))
 
 
+def test_axes_may_be_a_size_or_symbolic(torch, randn, compiled):
+    x, fast = randn(2, 3, 4), compiled(lambda x, axes: ca.reduce_sum(x, axes), fullgraph=True)
+    for axes in (0, 1), (1, 2), (2, 0):
+        torch.testing.assert_close(fast(x, axes), x.sum(axes, keepdim=True))
+        torch.testing.assert_close(ca.reduce_sum(x, torch.Size(axes)), x.sum(axes, keepdim=True))
+
+
+def test_a_softmax_of_nothing_exports(torch):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: ca.softmax(x)})
+    x = torch.ones(3, 0)
+    assert torch.export.export(module(), (x,)).module()(x).shape == (3, 0)
+
+
 @each_case
 def test_export_records_standard_ops_for_any_batch(torch, pair):
     ours, theirs, args = pair
@@ -176,6 +189,7 @@ def test_a_converted_module_saves_only_its_result_as_torchs_does(torch, twins, r
     assert type(ours) is getattr(twins, name)
     assert [saved.data_ptr() for saved in y.grad_fn.saved_tensors] == [y.data_ptr()]
     assert_close(torch, derivatives(torch, ours, args, 3), derivatives(torch, theirs, args, 3))
+    assert ours(args[0].mT).stride() == theirs(args[0].mT).stride()
     with pytest.raises(IndexError):
         ours(randn(4))
     with pytest.warns(UserWarning, match="Implicit dimension"):

@@ -11,11 +11,11 @@ import ctypes
 from cudnn_act.backends.base import Task
 from cudnn_act.backends.cpu.builder import flatten, words
 from cudnn_act.backends.cpu.job import Image, Job
-from cudnn_act.formula.phases import ACCUMULATORS, BLOCK, SEGMENT, Schedule
+from cudnn_act.formula.phases import ACCUMULATORS, ROW_BLOCK, SEGMENT, Schedule
 from cudnn_act.support.sizes import ceil_div
 
 #: A row of float32 that is this long still fits the second or third cache level.
-LONGEST_ROW = 16 * BLOCK
+LONGEST_ROW = 16 * ROW_BLOCK
 MOST_ROWS_IN_A_TILE = 32
 
 _TILE_BYTES = 16 << 10
@@ -30,7 +30,7 @@ _LEAST_SHARE = 32
 
 
 class Rows(ctypes.Structure):
-    """It follows a ``Job``. After it come a ``RowOperand`` for each, the shape, and the strides.
+    """Memory holds a ``Job``, this header, one ``RowOperand`` per operand, the shape and strides.
 
     ``rows`` is the number in each group that has sums of its own, and ``share`` that in a part.
     A thread's scratch starts with its statistics, and the fields of the second line are offsets in

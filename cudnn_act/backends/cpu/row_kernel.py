@@ -94,7 +94,7 @@ class _Printer(PhasePrinter):
         return way
 
     def _statistics(self, f: Function, step: Step) -> None:
-        """Roots and quotients are slow one after another, so a full tile takes several chains."""
+        """Compute a tile's statistics, one row per lane. Chains hide a division's latency."""
         tile, fixed, lanes = Tile(f, self._signature), self._invariants(step.program), self._lanes
 
         def run(rows: list[Word]) -> None:

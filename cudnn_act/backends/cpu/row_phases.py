@@ -125,7 +125,7 @@ class PhasePrinter(FoldPrinter):
             at.store(own_totals.load(self._real), self._real)
 
     def _ends(self, f: Function, whole: Word, width: Word) -> None:
-        """Leaves the totals of the rows' ends in the reductions' statistics."""
+        """Run the columns after the last whole segment, and make their totals statistics."""
         tile, lanes, count = self._tile, self._lanes, self._tile.count
         first, every = tile.scratch + tile.job.accumulators, ACCUMULATORS // lanes
         accumulators = [

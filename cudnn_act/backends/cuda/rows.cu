@@ -1,9 +1,10 @@
 // Reductions and rotations along rows. A team of threads loads a row into its registers, and runs
 // every step of the schedule on it there. phases.py describes the steps and the order of addition.
 //
-// COLUMNS neighbouring threads cover the 64 accumulators of a segment with their vectors, and each
-// holds up to four vectors of that segment. A team that is not part of one warp adds up its segments
-// through shared memory.
+// A team is the TEAM threads that share a row, and `member` is a thread's index in it. A vector is
+// LANES neighbouring elements. SEGMENT_THREADS threads cover the 64 accumulators of a segment with
+// their vectors, and each holds up to four vectors of that segment. A team that is not part of one
+// warp adds up its segments through shared memory.
 //
 // With sums over rows, a team takes a `share` of rows in turn, and adds them up in its registers.
 
@@ -12,8 +13,8 @@ struct Geometry {
   i64 teams, rows, share, totals;   // `rows` is those of a group, and `totals` those of all groups
 };
 
-constexpr int ACCUMULATORS = 64, COLUMNS = ACCUMULATORS / LANES;
-constexpr int SEGMENTS = (TEAM + COLUMNS - 1) / COLUMNS, TEAMS = BLOCK / TEAM;
+constexpr int ACCUMULATORS = 64, SEGMENT_THREADS = ACCUMULATORS / LANES;
+constexpr int SEGMENTS = (TEAM + SEGMENT_THREADS - 1) / SEGMENT_THREADS, TEAMS = BLOCK / TEAM;
 constexpr bool IN_ONE_WARP = 32 % TEAM == 0;
 
 constexpr int power_of_two(int least) { return least > 1 ? 2 * power_of_two((least + 1) / 2) : 1; }
@@ -42,9 +43,9 @@ template <Home H, int N> INLINE real fold(real* values) {
   else return values[0];
 }
 
-// The total of a segment, whose threads each have N accumulators and are up to APART apart.
-// The order of addition has threads first. So two partners split their accumulators between them,
-// and each adds up one half. Which half a thread kept is folded on the way back.
+// Sum a segment's accumulators, of which each thread has N. The fixed order adds across threads
+// before it adds within one. To halve the shuffles, of two threads that are APART apart one takes
+// the even accumulators and the other the odd ones. Those two halves are added last.
 template <int N, int APART> INLINE real sum_segment(real* values, u32 member) {
   if constexpr (APART == 0) {
     return fold<SUM, N>(values);
@@ -64,7 +65,7 @@ template <int N, int APART> INLINE real sum_segment(real* values, u32 member) {
 
 // A maximum may be taken in any order.
 template <Home H> INLINE real fold_segment(real* values, u32 member) {
-  constexpr int FAR = (TEAM < COLUMNS ? TEAM : COLUMNS) / 2;
+  constexpr int FAR = (TEAM < SEGMENT_THREADS ? TEAM : SEGMENT_THREADS) / 2;
   if constexpr (H == SUM) return sum_segment<LANES, FAR>(values, member);
   else return fold_threads<H, FAR, 1>(fold<H, LANES>(values));
 }
@@ -100,13 +101,15 @@ template <bool WIDE> struct Thread {
   const Arguments<Geometry>& a;
   u32 member, width;
   bool is_live, is_first;  // whether its team has a row now, and whether that is its first
-  int parity;              // of the turn. A warp may start on a row while another ends the last
+  // Which of two shared buffers this row uses. A fast warp may write the next row's totals while a
+  // slow one still reads this row's.
+  int parity;
   char* rows[OPERANDS];
   Inputs<INPUTS, WIDE> inputs;
   real statistics[STATISTICS + 1], carried[CARRIED + 1][VECTORS][LANES], sums[SUMS + 1][VECTORS][LANES];
 
   INLINE u32 column(int n) const {
-    return member / COLUMNS * (4 * ACCUMULATORS) + member % COLUMNS * LANES + n * ACCUMULATORS;
+    return member / SEGMENT_THREADS * (4 * ACCUMULATORS) + member % SEGMENT_THREADS * LANES + n * ACCUMULATORS;
   }
   INLINE bool has(int n, int j) const { return column(n) + (WIDE ? 0 : j) < width; }
 
@@ -169,7 +172,7 @@ template <bool WIDE> struct Thread {
     }
   }
 
-  // Shared memory has the first lane of every vector, then the second, so no bank is met twice.
+  // Lane 0 of all vectors is stored first, then lane 1. So neighbouring threads use different banks.
   INLINE void rotate_halves(real (&values)[VECTORS][LANES], real* shared) {
     constexpr int PITCH = BLOCK * VECTORS;
     const u32 half = width / 2, first = threadIdx.x / TEAM * (TEAM * VECTORS);
@@ -225,7 +228,8 @@ template <bool WIDE> struct Thread {
     }
   }
 
-  // Weights are the same for many rows, and come from a cache when a phase needs them.
+  // Full-size inputs were loaded at the start of the row. Broadcast ones, such as weights, are
+  // loaded from a cache in each phase, which saves registers.
   template <class P> INLINE void load_unless_held(P) {
     if constexpr (P::home == OPERAND) {
       if constexpr (Operand<P::number>::access != HELD) load_row<P::number>();
@@ -240,8 +244,8 @@ template <bool WIDE> struct Thread {
   template <class P> INLINE void hand_in(P, real (&totals)[LANES]) {
     if constexpr (P::home == SUM || P::home == MAX) {
       const real total = fold_segment<P::home>(totals, member);
-      if constexpr (IN_ONE_WARP) statistics[P::number] = fold_threads<P::home, TEAM / 2, COLUMNS>(total);
-      else if (member % COLUMNS == 0) segment_totals<P::number>()[member / COLUMNS] = total;
+      if constexpr (IN_ONE_WARP) statistics[P::number] = fold_threads<P::home, TEAM / 2, SEGMENT_THREADS>(total);
+      else if (member % SEGMENT_THREADS == 0) segment_totals<P::number>()[member / SEGMENT_THREADS] = total;
     } else if constexpr (P::home == ROTATE_HALVES) {
       rotate_halves(carried[P::number], exchange());
     }
@@ -256,7 +260,7 @@ template <bool WIDE> struct Thread {
   template <class P> INLINE void take_total(P) {
     if constexpr (P::home == SUM || P::home == MAX) {
       constexpr Home H = P::home;
-      constexpr int ROOM = power_of_two(SEGMENTS), SPAN = ROOM < COLUMNS ? ROOM : COLUMNS;
+      constexpr int ROOM = power_of_two(SEGMENTS), SPAN = ROOM < SEGMENT_THREADS ? ROOM : SEGMENT_THREADS;
       real totals[ROOM / SPAN];
 #pragma unroll
       for (int n = 0; n < ROOM / SPAN; ++n) {
@@ -281,6 +285,7 @@ template <bool WIDE> INLINE void kernel(const Arguments<Geometry>& a) {
   const Index first = SUMS ? part * Index(g.share) : part;
 
   Thread<WIDE> thread = {a, threadIdx.x % TEAM, u32(a.axes[RANK - 1].size)};
+  // Without sums there is one turn, or none in the all-zero launch by which `bind` loads the kernel.
 #pragma unroll 1
   for (int turn = 0; turn < (SUMS ? g.share : g.share > 0); ++turn) {
     const Index row = at_most<Index>(first + turn, g.rows - 1);

@@ -19,8 +19,8 @@ _WARP = 32
 _SHARED_BLOCK = 128
 #: With more threads than this, each would have fewer than 128 registers.
 _LARGEST_TEAM = 512
-#: In a block of up to this many threads, each may have 224 registers.
-_ROOMY_BLOCK = 288
+#: In a block of up to this many threads, each may have 255 registers.
+_ROOMY_BLOCK = 256
 #: Each carried value and each sum takes a register for each of a thread's elements.
 _MOST_CARRIED, _MOST_HELD_SUMS = 2, 2
 #: About the threads that the largest GPUs run at once. A constant, so that sums repeat on any card.
@@ -131,7 +131,7 @@ def _print_places(places: Sequence[Place]) -> str:
     )
 
 
-#: ``CARRIED`` is the number of such values.
+#: Renamed in C++, where ``CARRIED`` is already the number of carried values.
 _NAMES = {Home.CARRIED: "KEPT"}
 
 

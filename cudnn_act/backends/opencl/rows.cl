@@ -5,7 +5,8 @@
 // a few segments, and keeps the accumulators of those in local memory.
 
 enum { ACCUMULATORS = 64, SEGMENT = 4 * ACCUMULATORS, ROUND = 4, COLUMNS = ACCUMULATORS / LANES };
-enum { LONGEST_ROTATED = ROTATED ? ROTATED_BYTES / sizeof(scalar) / (ROTATED + !ROTATED) : 0 };
+#define AT_LEAST_1(n) ((n) + !(n))  // for a divisor, or the length of an array
+enum { LONGEST_ROTATED = ROTATED_BYTES / sizeof(scalar) / AT_LEAST_1(ROTATED) };
 
 #if ON_CPU  // a group is one work-item
 #define WAIT
@@ -97,9 +98,10 @@ INLINE real turned(local const scalar* row, Span span, uint width, bool in_pairs
   WAIT;
 
 kernel void run(KERNEL_PARAMETERS) {
-  local scalar accumulators[REDUCTIONS + 1][ROUND * ACCUMULATORS], totals[REDUCTIONS + 1][ACCUMULATORS];
-  local scalar rotated[ROTATED * (LONGEST_ROTATED + LANES) + 1];
-  real statistics[STATISTICS + 1], uniforms[UNIFORMS + 1];
+  local scalar accumulators[AT_LEAST_1(REDUCTIONS)][ROUND * ACCUMULATORS];
+  local scalar totals[AT_LEAST_1(REDUCTIONS)][ACCUMULATORS];
+  local scalar rotated[AT_LEAST_1(ROTATED * (LONGEST_ROTATED + LANES))];
+  real statistics[AT_LEAST_1(STATISTICS)], uniforms[AT_LEAST_1(UNIFORMS)];
   for (int n = 0; n < UNIFORMS; ++n) uniforms[n] = (real)a.uniforms[n];
 
   const uint width = g->elements, segments = (width + SEGMENT - 1) / SEGMENT;
