@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cudnn_act.backends.cpu.builder import Operand, Word
-from cudnn_act.backends.cpu.row_job import MOST_ROWS_IN_A_TILE
+from cudnn_act.backends.cpu.row_job import ACCUMULATOR_ROWS
 from cudnn_act.backends.cpu.row_printer import RowPrinter
 from cudnn_act.backends.cpu.vectors import Vector
 from cudnn_act.formula.phases import ACCUMULATORS, Home
@@ -49,7 +49,7 @@ class FoldPrinter(RowPrinter):
     def _accumulator(self, start: Word, vector: Operand, row: Operand) -> Word:
         """For the ends of a tile's rows: all rows' first vectors, then their second, and so on."""
         size = self._lanes * self._word
-        return start + vector * (MOST_ROWS_IN_A_TILE * size) + row * size
+        return start + vector * (ACCUMULATOR_ROWS * size) + row * size
 
     def _fold_functions(self, home: Home) -> None:
         self._fold_ends(home)

@@ -17,16 +17,19 @@ from cudnn_act.support.sizes import ceil_div
 #: A row of float32 that is this long still fits the second or third cache level.
 LONGEST_ROW = 16 * ROW_BLOCK
 MOST_ROWS_IN_A_TILE = 32
+#: With room for a power of two, all of a row's accumulators would share a few sets of the cache.
+ACCUMULATOR_ROWS = MOST_ROWS_IN_A_TILE + 2
 
 _TILE_BYTES = 16 << 10
-#: Prefetching a longer row would push the present one out of the second cache level.
-_PREFETCHED_BYTES = 128 << 10
+#: Prefetching a whole row that is longer than this would push the present one out of the cache.
+_PREFETCHED_BYTES = 32 << 10
 #: The elements of one item. It is also the least that torch gives a thread.
 _ITEM = 1 << 15
 #: Sums are dealt out to about this many items, whatever the thread count, so their bits repeat.
 _SUM_ITEMS = 64
-#: A part of a sum has at least this many rows, which keeps the scratch small beside the arrays.
-_LEAST_SHARE = 32
+#: A part of a sum has this many rows, which keeps the scratch small beside the arrays. To have a
+#: few parts at all, it may have fewer.
+_USUAL_SHARE, _LEAST_SHARE, _FEW_PARTS = 32, 4, 4
 
 
 class Rows(ctypes.Structure):
@@ -48,7 +51,8 @@ class RowOperand(ctypes.Structure):
 
 
 def parts(groups: int, rows: int, width: int) -> int:
-    return min(ceil_div(_SUM_ITEMS, groups), rows * width // _ITEM, rows // _LEAST_SHARE)
+    by_rows = max(rows // _USUAL_SHARE, min(rows // _LEAST_SHARE, _FEW_PARTS // groups))
+    return min(ceil_div(_SUM_ITEMS, groups), rows * width // _ITEM, by_rows)
 
 
 def describe(task: Task, schedule: Schedule, threads: int, **fields: int) -> Image:
@@ -67,7 +71,7 @@ def describe(task: Task, schedule: Schedule, threads: int, **fields: int) -> Ima
     parts, segments = ceil_div(rows, share), ceil_div(width, SEGMENT)
     reductions = schedule.most_reductions
     accumulators = schedule.statistics * MOST_ROWS_IN_A_TILE * word
-    totals = accumulators + reductions * ACCUMULATORS * MOST_ROWS_IN_A_TILE * word
+    totals = accumulators + reductions * ACCUMULATORS * ACCUMULATOR_ROWS * word
     carried = totals + _in_lines(reductions * segments * word)
     pitch = _in_lines(width * word)
     job = flatten(
