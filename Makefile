@@ -52,6 +52,7 @@ versions: versions-oldest versions-newest
 
 versions-%: .venv-%/ready
 	.venv-$*/bin/$(PYTEST) tests/arrays tests/frameworks tests/release tests/torch \
+		tests/reductions/test_torch.py tests/reductions/test_jax_and_dask.py \
 		tests/project/test_examples.py tests/project/test_minilm_example.py
 
 stress: .venv/ready

@@ -207,6 +207,12 @@ def test_a_row_of_2_to_the_25_elements():
 
 
 @pytest.mark.slow
+def test_a_device_gives_the_cpus_bits_for_a_row_of_2_to_the_25_elements(accelerator):
+    x = np.resize(normal(100_003), 1 << 25)
+    assert_same_bits(accelerator.run(ca.softmax, x), ca.softmax(x))
+
+
+@pytest.mark.slow
 @pytest.mark.assumption
 def test_more_than_2_to_the_31_elements(rig, request):
     if rig.backend == "opencl" or "machine" in request.fixturenames:
