@@ -93,13 +93,16 @@ def test_sharded_arrays_give_the_same_values_even_along_a_reduced_axis(jax, pair
     assert_close(jax, got, want)
 
 
-@pytest.mark.parametrize("formula", [norms.add_norm, norms.norm_and_rope])
-def test_a_sharded_batch_is_not_gathered(jax, pair):
-    (ours, theirs, args), mesh = pair, mesh_of(jax, "Auto")
+@pytest.mark.parametrize(
+    ("formula", "kind"), [(norms.add_norm, "Explicit"), (norms.norm_and_rope, "Auto")]
+)
+def test_a_sharded_batch_is_not_gathered(jax, pair, kind):
+    (ours, theirs, args), mesh = pair, mesh_of(jax, kind)
     spread = [sharded(jax, mesh, arg, 0) for arg in args]
     step = jax.jit(lambda *a: (as_tuple(ours(*a)), gradient_of(jax, ours, len(a))(*a)))
-    assert "all-gather" not in step.lower(*spread).compile().as_text()
-    results, gradients = step(*spread)
+    with jax.set_mesh(mesh):
+        assert "all-gather" not in step.lower(*spread).compile().as_text()
+        results, gradients = step(*spread)
     assert results[0].sharding.is_equivalent_to(spread[0].sharding, 3)
     assert_close(jax, gradients, gradient_of(jax, theirs, len(args))(*args))
     assert_close(jax, ours(*spread), theirs(*args))
@@ -113,6 +116,21 @@ def test_shard_map(jax):
         gradient_of(jax, f, 2)(x, w) for f in (jax.jit(ours), norms.Plain(jax.numpy).layer_norm)
     )
     assert_close(jax, *found)
+
+
+def test_shard_map_may_leave_a_reduced_axis_to_xla(jax):
+    types = (jax.sharding.AxisType.Auto,) * 2
+    mesh = jax.make_mesh((2, 2), ("batch", "model"), types, devices=jax.devices("cpu"))
+    x, rows = normal((8, 6)), jax.P("batch")
+    ours = jax.shard_map(
+        lambda x: ca.softmax(x),
+        mesh=mesh,
+        in_specs=rows,
+        out_specs=rows,
+        axis_names={"batch"},
+    )
+    spread = jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch", "model")))
+    assert_same_bits(np.asarray(jax.jit(ours)(spread)), ca.softmax(x))
 
 
 @pytest.fixture

@@ -172,9 +172,14 @@ def _by_rows(
         )
         return tuple(map(jnp.broadcast_to, found, shapes))
 
+    def without_a_mesh(*arrays: Any) -> Any:
+        """Under an explicit mesh JAX would state the shardings, which XLA by then cannot take."""
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return on_shard(*arrays)
+
     def partition(mesh: Any, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
         sharding = _unsharded_along(outputs[0].sharding, rank, whole)
-        return mesh, on_shard, (sharding,) * len(outputs), (sharding,) * len(operands)
+        return mesh, without_a_mesh, (sharding,) * len(outputs), (sharding,) * len(operands)
 
     def propagate(mesh: Any, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
         shardings = [
