@@ -9,8 +9,7 @@ import cudnn_act as ca
 from testkit import norms
 from testkit.helpers import assert_same_bits, normal
 from testkit.norms import as_tuple
-
-each_case = pytest.mark.parametrize("formula", norms.CASES, ids=lambda formula: formula.__name__)
+from tests.reductions.cases import each_case
 
 
 def arguments(formula, dtype="f4"):
