@@ -13,9 +13,14 @@ from tools.gpu_report import outcomes
 from tools.gpu_report.process import Setting
 from tools.gpu_report.record import Result
 
-#: The sanitizer's tools with their options. Each watches the tests of test_layouts.py that have its
+#: The sanitizer's tools with their options. Each watches the tests in ``_WATCHED`` that have its
 #: name as a marker. The padding keeps a read past one allocation from landing in the next.
 SANITIZED = {"memcheck": ["--padding=64"], "racecheck": []}
+_WATCHED = (
+    "tests/backends/test_layouts.py",
+    "tests/reductions/test_reductions.py",
+    "tests/reductions/test_ops.py",
+)
 
 
 def run_pytest(
@@ -87,7 +92,7 @@ def sanitizer(setting: Setting) -> Result:
 
 def _sanitize(tool: str, program: str | None, setting: Setting) -> Result:
     selection = _select(setting, f"{tool} and not slow")
-    arguments = [*selection, "--unguarded", "tests/backends/test_layouts.py"]
+    arguments = [*selection, "--unguarded", *_WATCHED]
     if program is None or setting.simulated:
         return run_pytest(tool, setting, arguments)
     return watched(tool, setting, [program, *SANITIZED[tool]], arguments)
