@@ -59,6 +59,7 @@ def test_the_compiler_stays_out_of_a_twins_backward(torch, twins, randn):
         torch.compile(lambda: torch.autograd.grad(y, x), backend="eager")()
         return counters["frames"]["total"]
 
+    frames(torch.nn.Tanh())  # the first time, torch 2.11 also counts `typing` filling its cache
     assert frames(twins.Tanh(saves="output")) == frames(torch.nn.Tanh())
 
 
