@@ -199,8 +199,12 @@ def formulas(record):
     return table(["Case", "µs", "Against torch eager", "Against torch.compile"], rows)
 
 
-def _by_width(rows, cell):
+def _by_width(rows):
     """A line for each op and dtype, and a column for each width."""
+
+    def cell(row):
+        return f"{times(ratio(row))} ({fastest_peer(row)[0]})"
+
     widths = sorted({row["width"] for row in rows})
     cases = dict.fromkeys((row["op"], row["dtype"]) for row in rows)
     lines = [[f"`{op}`", dtype, *map(cell, pick(rows, op=op, dtype=dtype))] for op, dtype in cases]
@@ -211,11 +215,11 @@ def _by_width(rows, cell):
 
 
 def row_kernels(record):
-    return _by_width(record["row_kernels"], lambda r: f"{times(ratio(r))} ({fastest_peer(r)[0]})")
+    return _by_width(record["row_kernels"])
 
 
 def row_gradients(record):
-    return _by_width(record["row_gradients"], lambda r: f"{times(ratio(r))} ({fastest_peer(r)[0]})")
+    return _by_width(record["row_gradients"])
 
 
 def channel_softmax(record):

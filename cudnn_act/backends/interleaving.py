@@ -30,7 +30,7 @@ def _pair(operands: Sequence[Operand]) -> tuple[tuple[Operand, ...], tuple[int, 
     odd: dict[int, int] = {}
     for n, even in enumerate(operands):
         if even.strides[-1] == 2 * even.dtype.size and n not in odd.values():
-            partner = even._replace(offset=even.offset + even.dtype.size)
+            partner = even.shifted(even.dtype.size)
             later = (k for k in range(n + 1, len(operands)) if k not in odd.values())
             if (found := next((k for k in later if operands[k] == partner), None)) is not None:
                 odd[n] = found

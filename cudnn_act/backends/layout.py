@@ -30,6 +30,10 @@ class Operand(NamedTuple):
         """The bytes at each index."""
         return self.dtype.size * self.width
 
+    def shifted(self, offset: int) -> Operand:
+        """The same walk, from this many bytes further on."""
+        return self._replace(offset=self.offset + offset)
+
     def crosses(self, axis: int) -> bool:
         """Whether it is contiguous along ``axis``, and has gaps along the last one."""
         return self.width == 1 and self.strides[axis] == self.size < abs(self.strides[-1])

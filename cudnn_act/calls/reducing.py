@@ -16,7 +16,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from cudnn_act.backends.layout import Layout, Operand, collapse, is_contiguous
+from cudnn_act.backends.layout import Layout, Operand, is_contiguous
 from cudnn_act.calls import dispatch
 from cudnn_act.calls.call import Call, dense_like
 from cudnn_act.calls.passes import Pass
@@ -285,7 +285,7 @@ class _Planner:
 
         def slices(operand: Operand) -> list[Operand]:
             step = operand.strides[axis]
-            return [_from(operand, n * step) for n in range(length if step else 1)]
+            return [operand.shifted(n * step) for n in range(length if step else 1)]
 
         copies = tuple(len(slices(operand)) for operand in layout.operands)
         inputs, outputs = (
@@ -305,7 +305,7 @@ class _Planner:
         layout = Layout(
             self._extents[sums[0]].shape, inputs, (), tuple(map(self._destination, sums))
         )
-        self._commands += Pass(self._call, self._backend).plan(lowered, layout)
+        self._run(lowered, layout)
 
     def _maximum(self, position: int) -> None:
         """Take a maximum in elementwise passes, each of which compares some slices of one axis.
@@ -318,7 +318,7 @@ class _Planner:
             while (length := shape[axis]) > 1:
                 part, step = ceil_div(length, _SLICES), source.strides[axis]
                 starts = [n * part for n in range(fixed(ceil_div(length, part)) - 1)]
-                slices = [_from(source, start * step) for start in (*starts, length - part)]
+                slices = [source.shifted(start * step) for start in (*starts, length - part)]
                 shape = (*shape[:axis], part, *shape[axis + 1 :])
                 is_last = shape == extent.reduced
                 source = self._destination(position) if is_last else self._temporary(shape)
@@ -332,9 +332,9 @@ class _Planner:
         def sides(whole: Operand) -> tuple[Operand, Operand]:
             *strides, step = whole.strides
             if self._steps[position].op == "rotate_halves":
-                return whole, _from(whole, width // 2 * step)
+                return whole, whole.shifted(width // 2 * step)
             even = whole._replace(strides=(*strides, 2 * step))
-            return even, _from(even, step)
+            return even, even.shifted(step)
 
         source, target = self._operand_of(position), self._temporary((*outer, width))
         layout = Layout((*outer, width // 2), sides(source), sides(target))
@@ -348,8 +348,7 @@ class _Planner:
     # Programs and memory
 
     def _run(self, lowered: Lowered, layout: Layout) -> None:
-        ahead, lowered, layout = self._call.hoist(self._backend, lowered, collapse(layout))
-        self._commands += [*ahead, self._call.generated(self._backend, lowered, layout)]
+        self._commands += Pass(self._call, self._backend).plan(lowered, layout)
 
     def _part(self, values: Sequence[int]) -> tuple[Lowered, tuple[Operand, ...]]:
         """The program that computes these values from what is in memory, and its inputs."""
@@ -387,10 +386,6 @@ def _take(items: list[T], chosen: Sequence[bool]) -> list[T]:
     taken = list(itertools.compress(items, chosen))
     items[:] = [item for item, gone in zip(items, chosen, strict=True) if not gone]
     return taken
-
-
-def _from(operand: Operand, offset: int) -> Operand:
-    return operand._replace(offset=operand.offset + offset)
 
 
 @functools.lru_cache(maxsize=2 * _SLICES)

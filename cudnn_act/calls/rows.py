@@ -126,7 +126,7 @@ def _along(operand: Operand, change: Callable[[Shape], Shape]) -> Operand:
 
 
 def _from_column(operand: Operand, column: int) -> Operand:
-    return operand._replace(offset=operand.offset + column * operand.strides[-1])
+    return operand.shifted(column * operand.strides[-1])
 
 
 def _collapsed(layout: Layout) -> Layout:

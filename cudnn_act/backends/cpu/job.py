@@ -31,7 +31,7 @@ _STAGING_BYTES = 24 * 1024
 _NOMINAL_WIDTH = 16
 #: The elements of one work item: enough to hide fetching it, few enough to balance threads. It is
 #: also the least that torch gives a thread, so both cut an array into the same shares.
-_ITEM = 1 << 15
+ITEM = 1 << 15
 #: The same for sums, where each item ends by folding its accumulators.
 _SUM_ITEM = 1 << 16
 #: The most elements in a tile that has staged operands.
@@ -42,7 +42,7 @@ _LONG_ROW = 256
 #: With a power of two for the columns, all rows of a buffer would share a few sets of the L1 cache.
 _COLUMNS, _TRANSPOSED_BYTES = 7 * MAX_STEP, 56 * 1024
 #: Sums are dealt out to about this many items, whatever the thread count, so their bits repeat.
-_SUM_ITEMS = 64
+SUM_ITEMS = 64
 
 Word = ctypes.c_int64
 
@@ -108,10 +108,10 @@ class Tiling:
         self.layout, self.by_rows = layout, False
         axis = None if layout.sums else layout.crossing
         if axis is None or not self._cut_into_rows(axis):
-            budget = _ITEM if all(map(layout.is_dense, layout.operands)) else _STAGED_TILE
+            budget = ITEM if all(map(layout.is_dense, layout.operands)) else _STAGED_TILE
             room = _STAGING_BYTES
             if axis is not None:
-                budget, room = _ITEM, _TRANSPOSED_BYTES
+                budget, room = ITEM, _TRANSPOSED_BYTES
             self._cut_to(budget)
             while budget > 2 * MAX_STEP and self._staging_bytes() > room:
                 self._cut_to(budget := budget // 2)
@@ -211,7 +211,7 @@ class Tiling:
 
     def parts(self) -> int:
         wanted = min(
-            ceil_div(_SUM_ITEMS, self.groups),
+            ceil_div(SUM_ITEMS, self.groups),
             self.group_tiles * self.size // _SUM_ITEM,
             self.layout.size // self.layout.kept // 64,  # keeps scratch far below the input
         )
@@ -225,7 +225,7 @@ class Tiling:
         padding = TILE_RANK - len(self.extents)
         first_sum = len(layout.inputs) + len(layout.outputs)
         if not layout.sums:
-            parts = ceil_div(self.group_tiles, max(_ITEM // self.size, 1))
+            parts = ceil_div(self.group_tiles, max(ITEM // self.size, 1))
         starts = [
             ctypes.sizeof(Job) + n * ctypes.sizeof(Array) for n in range(len(layout.operands) + 1)
         ]

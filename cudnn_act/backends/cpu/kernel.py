@@ -15,7 +15,7 @@ from cudnn_act.support.dtypes import DType
 #: Every kernel's step divides this many elements.
 MAX_STEP = 128
 #: Bytes that inputs are prefetched ahead: worth 5 to 15% out of the cache, and free in it.
-_AHEAD = 2048
+BYTES_AHEAD = 2048
 
 
 class Signature(NamedTuple):
@@ -183,7 +183,8 @@ class _Printer(Evaluator):
                 continue
             start = self._address(n, dtype, 0)
             for offset in range(0, self._signature.step * dtype.size * self._width_of(n), 64):
-                self._fetch(self._name(f"getelementptr i8, ptr {start}, i64 {_AHEAD + offset}"))
+                ahead = BYTES_AHEAD + offset
+                self._fetch(self._name(f"getelementptr i8, ptr {start}, i64 {ahead}"))
 
     def _load(self, array: int, dtype: DType, chain: int) -> Vector:
         at, element = self._address(array, dtype, chain), STORED[dtype]

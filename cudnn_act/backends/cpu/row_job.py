@@ -10,7 +10,8 @@ import ctypes
 
 from cudnn_act.backends.base import Task
 from cudnn_act.backends.cpu.builder import flatten, words
-from cudnn_act.backends.cpu.job import Image, Job
+from cudnn_act.backends.cpu.job import ITEM, SUM_ITEMS, Image, Job
+from cudnn_act.backends.cpu.kernel import BYTES_AHEAD
 from cudnn_act.formula.phases import ACCUMULATORS, ROW_BLOCK, SEGMENT, Schedule
 from cudnn_act.support.sizes import ceil_div
 
@@ -23,10 +24,6 @@ ACCUMULATOR_ROWS = MOST_ROWS_IN_A_TILE + 2
 _TILE_BYTES = 16 << 10
 #: Prefetching a whole row that is longer than this would push the present one out of the cache.
 _PREFETCHED_BYTES = 32 << 10
-#: The elements of one item. It is also the least that torch gives a thread.
-_ITEM = 1 << 15
-#: Sums are dealt out to about this many items, whatever the thread count, so their bits repeat.
-_SUM_ITEMS = 64
 #: A part of a sum has this many rows, which keeps the scratch small beside the arrays. To have a
 #: few parts at all, it may have fewer.
 _USUAL_SHARE, _LEAST_SHARE, _FEW_PARTS = 32, 4, 4
@@ -52,7 +49,7 @@ class RowOperand(ctypes.Structure):
 
 def parts(groups: int, rows: int, width: int) -> int:
     by_rows = max(rows // _USUAL_SHARE, min(rows // _LEAST_SHARE, _FEW_PARTS // groups))
-    return min(ceil_div(_SUM_ITEMS, groups), rows * width // _ITEM, by_rows)
+    return min(ceil_div(SUM_ITEMS, groups), rows * width // ITEM, by_rows)
 
 
 def describe(task: Task, schedule: Schedule, threads: int, **fields: int) -> Image:
@@ -67,7 +64,7 @@ def describe(task: Task, schedule: Schedule, threads: int, **fields: int) -> Ima
     if layout.sums:
         share = ceil_div(rows, task.parts)
     else:
-        share = ceil_div(ceil_div(_ITEM, width), tile) * tile
+        share = ceil_div(ceil_div(ITEM, width), tile) * tile
     parts, segments = ceil_div(rows, share), ceil_div(width, SEGMENT)
     reductions = schedule.most_reductions
     accumulators = schedule.statistics * MOST_ROWS_IN_A_TILE * word
@@ -94,7 +91,7 @@ def describe(task: Task, schedule: Schedule, threads: int, **fields: int) -> Ima
         part_stride=layout.kept * word if layout.sums else 0,
         segments=segments,
         rows_ahead=0 if is_long else 1,
-        bytes_ahead=2048 if is_long else 0,
+        bytes_ahead=BYTES_AHEAD if is_long else 0,
         accumulators=accumulators,
         totals=totals,
         carried=carried,

@@ -48,10 +48,6 @@ class Module(NamedTuple):
         is_cramped = self.form.sums and self.block > _ROOMY_BLOCK
         return schedule(self.program, per_row, 0 if is_cramped else _MOST_CARRIED)
 
-    @property
-    def rotates_halves(self) -> bool:
-        return _rotates_halves(self.program)
-
 
 def _rotates_halves(program: Program) -> bool:
     return any(step.op == "rotate_halves" for step in program.instructions)
@@ -104,9 +100,8 @@ def parts(groups: int, rows: int, width: int) -> int:
 def configure(module: Module, task: Task, addresses: Sequence[int]) -> geometry.Geometry:
     layout, form, (groups, rows) = task.layout, module.form, task.rows
     geometry.check_alignment(layout, addresses)
-    is_wide = layout.shape[-1] % (
-        form.lanes * (2 if module.rotates_halves else 1)
-    ) == 0 and not any(
+    pieces = 2 if _rotates_halves(module.program) else 1
+    is_wide = layout.shape[-1] % (pieces * form.lanes) == 0 and not any(
         step % min(form.lanes * operand.size, VECTOR_BYTES)
         for operand, address in zip(layout.operands, addresses, strict=True)
         if operand.strides[-1]
@@ -175,7 +170,7 @@ constexpr int STATISTICS = {plan.statistics}, CARRIED = {plan.carried};
 constexpr int STATISTIC_NUMBERS[] = {{{statistics}}};
 template <int K> constexpr int STATISTIC_OF = STATISTIC_NUMBERS[K];
 constexpr bool HOLDS_SUMS = {str(holds_sums).lower()};
-constexpr bool ROTATES_HALVES = {str(module.rotates_halves).lower()};
+constexpr bool ROTATES_HALVES = {str(_rotates_halves(module.program)).lower()};
 
 {source.template("operands.cuh")}
 {source.template("rows.cu")}
