@@ -253,9 +253,14 @@ def test_evicted_kernels_leave_memory_flat(count):
 
         # The short run cannot wait for the caches to fill up.
         warm, evict = (96, True) if {count} < 1000 else (2000, False)
-        before = churn(range(warm), evict)
-        growth = churn(range(warm, warm + {count}), evict) - before
-        assert growth < (1 << 20) + 200 * {count}, growth
+        # A heap may grow by one step at any time. A leak grows it in every round.
+        readings = [churn(range(warm), evict)]
+        for start in range(warm, warm + 3 * {count}, {count}):
+            readings.append(churn(range(start, start + {count}), evict))
+            if readings[-1] - readings[-2] < (1 << 20) + 200 * {count}:
+                break
+        else:
+            raise AssertionError(readings)
         """,
         timeout=1200,
     )
