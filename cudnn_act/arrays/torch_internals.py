@@ -36,6 +36,7 @@ PATHS = {
     "frames": "_C._dynamo.eval_frame",
     "is_zero": "Tensor._is_zerotensor",  # autograd makes zeros that have no memory
     "saved_hooks": "_C._autograd._top_saved_tensors_default_hooks",
+    "allows_saved_hooks": "_C._autograd._saved_tensors_hooks_is_enabled",
     # What Dynamo puts into a graph, or knows about it.
     "higher_order_op": "_ops.HigherOrderOperator",
     "plain_higher_order_op": "_higher_order_ops.BaseHOP",
@@ -111,6 +112,11 @@ def is_recording() -> bool:
     return bool(PRIVATE.is_tracing())
 
 
+def is_transformed() -> bool:
+    """Whether a tracer, a transform or forward-mode AD is at work. Other modes only look on."""
+    return bool(is_watched() and (is_dual() or is_recording() or PRIVATE.is_transforming()))
+
+
 def fake_mode() -> object:
     """The mode under which new tensors are fake, or None."""
     return PRIVATE.dispatch_mode(PRIVATE.mode_keys.FAKE) if PRIVATE.dispatch_modes() else None
@@ -159,6 +165,15 @@ def is_checkpointing() -> bool:
     """Whether what autograd saves now goes to ``checkpoint``, in either of its two passes."""
     hooks = PRIVATE.saved_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def may_hook_saved_tensors() -> bool:
+    """Whether ``saved_tensors_hooks`` is allowed, and would displace nobody else's hooks."""
+    return PRIVATE.saved_hooks(False) is None and bool(PRIVATE.allows_saved_hooks())
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def higher_order_name(target: Any) -> str | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from cudnn_act.arrays.base import Spec
 from cudnn_act.backends.layout import Layout, Operand, collapse
 from cudnn_act.calls import cudnn
 from cudnn_act.calls.call import Call, dense_like
@@ -55,16 +56,22 @@ def plan_backward(call: Call) -> Recipe:
         for array, out in zip(arrays, call.added[-len(wrt) :], strict=True)
         if out
     }
-    targets = [
-        given.get(a) or call.allocate(dense_like(spec, spec.shape, spec.dtype))
-        for a, spec in ((a, call.arrays[a]) for a in arrays)
-    ]
+    others = [call.specs[slot] for slot in (*dys.values(), *call.floats)]
+    targets = [given.get(a) or call.allocate(_gradient_for(call.arrays[a], others)) for a in arrays]
     choice, commands = cudnn.plan(call, targets[0], dys.get(0), y)
     if call.trace.reduces:
         commands = _through_reductions(call, choice.name, gradients, arrays, targets)
     elif choice.name != "cudnn":
         commands = _Passes(call, choice.name, gradients).plan(arrays, targets)
     return call.recipe(choice, targets, commands, call.request.several)
+
+
+def _gradient_for(array: Spec, others: Sequence[Spec]) -> Spec:
+    """It has the array's memory order. One expanded value has none, so another array's is taken."""
+    model = array
+    if not any(array.strides):
+        model = next((o for o in others if o.shape == array.shape and any(o.strides)), array)
+    return dense_like(model, array.shape, array.dtype)._replace(library=array.library)
 
 
 def wanted_arrays(op: str, floats: Mapping[str, int], wrt: Sequence[str | None]) -> list[int]:

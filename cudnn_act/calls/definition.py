@@ -25,6 +25,8 @@ class Definition:
     native: Native | None = None
     #: Which of a call's float arrays gives the results their library, dtype and memory order.
     leading = 0
+    #: False if its derivatives would be wrong once it is written out in a framework's own ops.
+    is_exportable = True
 
     def inline(self, values: Sequence[object]) -> object:
         """Record the formula in the current graph."""

@@ -109,7 +109,7 @@ class Tangent(Definition):
 
     def __init__(self, of: Definition, kept: tuple[int, ...] | None) -> None:
         self._of, self._kept = of, kept
-        self.name = of.name
+        self.name, self.is_exportable = of.name, of.is_exportable
         self.names = (*of.names, *(f"tangent {len(of.names)} of {name}" for name in of.names))
 
     def inline(self, values: Sequence[object]) -> object:
@@ -162,7 +162,7 @@ class Pullback(Definition):
         spans: tuple[frozenset[int], ...] = (),
     ) -> None:
         self._of, self._kept, self._positions, self._spans = of, kept, positions, spans
-        self.name = of.name
+        self.name, self.is_exportable = of.name, of.is_exportable
         self.names = (*of.names, *(f"dy {len(of.names)} of result {n}" for n in kept))
 
     def inline(self, values: Sequence[object]) -> object:
@@ -193,7 +193,7 @@ class Separated(Definition):
 
     def __init__(self, of: Definition, placements: int, ranks: tuple[int, ...]) -> None:
         self._of, self._ranks = of, ranks
-        self.name = of.name
+        self.name, self.is_exportable = of.name, of.is_exportable
         self.names = (*of.names, *(f"channel array {len(of.names) + n}" for n in range(placements)))
 
     def inline(self, values: Sequence[object]) -> object:

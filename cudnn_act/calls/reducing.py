@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from cudnn_act.arrays.overlap import same_elements
 from cudnn_act.backends.layout import Layout, Operand, is_contiguous
 from cudnn_act.calls import dispatch
 from cudnn_act.calls.call import Call, dense_like
@@ -101,9 +102,8 @@ def _may_overwrite_an_input(call: Call, commands: Sequence[Command]) -> bool:
         for out, later in itertools.product(written, layouts[position:]):
             places = [(o.strides, o.offset) for o in written if o.slot == out.slot]
             for slot, _, strides, offset, _ in later.inputs:
-                may_be_out = slot < given and call.specs[slot].shape == call.specs[out.slot].shape
-                is_alike = may_be_out and call.specs[slot].dtype.size == out.dtype.size
-                if is_alike and (later is not layout or (strides, offset) not in places):
+                may_be_out = slot < given and same_elements(call.specs[slot], call.specs[out.slot])
+                if may_be_out and (later is not layout or (strides, offset) not in places):
                     return True
     return False
 

@@ -131,6 +131,15 @@ def without_derivative(value: Value, message: str, source: Value | None = None) 
     return with_derivative(value, rule, value if source is None else source)
 
 
+def differentiated_as(value: Value, same: Value) -> Value:
+    """``value``, with the derivatives of a formula that differs at most in how it rounds."""
+    return with_derivative(value, _passing_on, same)
+
+
+def _passing_on(same: Value) -> float:
+    return 1.0
+
+
 def sign(x: Value) -> Value:
     return where(x > 0, 1.0, where(x < 0, -1.0, where(x == 0, 0.0, x)))
 

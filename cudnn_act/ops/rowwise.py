@@ -5,9 +5,10 @@ from __future__ import annotations
 from cudnn_act.formula import conversions, elementary
 from cudnn_act.formula.arithmetic import at_most
 from cudnn_act.formula.channels import over
+from cudnn_act.formula.gradient import differentiated_as
 from cudnn_act.formula.graph import Value, current, fma, precision, real, where
 from cudnn_act.formula.parameters import Axis, DTypeLike, FiniteNonNegative
-from cudnn_act.formula.reductions import count, largest, rotated, total
+from cudnn_act.formula.reductions import Axes, count, largest, rotated, total
 from cudnn_act.ops.blocks import maximum, stop_gradient
 from cudnn_act.ops.define import (
     bounded,
@@ -139,19 +140,35 @@ def rms_norm(
     >>> ca.rms_norm(np.array([3.0, -3.0]), np.array([1.0, 2.0]), eps=0.0)
     array([ 1., -2.])
     """
-    normalised = x * real(rsqrt(reduce_mean(x * x, axis) + eps))
-    return normalised if weight is None else normalised * over(weight, x, axis, "weight")
+    return affine(x * real(rsqrt(reduce_mean(x * x, axis) + eps)), x, weight, None, axis)
 
 
-@differentiable
-def _differentiated_as(value: Value, same: Value) -> Value:
-    """``value``, with the derivatives of a formula that differs only in how it rounds."""
-    return value
+def rough_mean(x: Value, axes: Axes) -> Value:
+    """Rounding a large mean can lose much of the spread. ``mean_about`` gives what it has lost."""
+    return real(stop_gradient(reduce_mean(x, axes)))
 
 
-@derivative_of(_differentiated_as)
-def _(value: Value, same: Value) -> tuple[float, float]:
-    return 0.0, 1.0
+def mean_about(x: Value, rough: Value, axes: Axes) -> Value:
+    return real(reduce_mean(x - rough, axes))
+
+
+def variance_about(x: Value, rough: Value, missed: Value, axes: Axes) -> Value:
+    variance = reduce_mean((x - rough) * (x - rough), axes) - missed * missed
+    return differentiated_as(where(variance < 0, 0.0, variance), variance)
+
+
+def standardised(x: Value, rough: Value, missed: Value, scale: Value) -> Value:
+    # The gradient of the second form needs no sweep over the row after the variance is known.
+    return differentiated_as((x - rough - missed) * scale, (x - rough) * scale - missed * scale)
+
+
+def affine(y: Value, x: Value, weight: Value | None, bias: Value | None, axes: Axes) -> Value:
+    """``y * weight + bias``, with both laid along these axes of ``x``."""
+    if weight is not None and bias is not None:
+        return fma(y, over(weight, x, axes, "weight"), over(bias, x, axes, "bias"))
+    if weight is not None:
+        return y * over(weight, x, axes, "weight")
+    return y if bias is None else y + over(bias, x, axes, "bias")
 
 
 @bounded(max_ulp=6)
@@ -167,18 +184,10 @@ def layer_norm(
     >>> ca.layer_norm(np.array([1e9, 1e9 + 2]), eps=0.0)
     array([-1.,  1.])
     """
-    # Rounding a large mean can lose much of the spread. So correct it by the mean of what is left.
-    near = x - stop_gradient(reduce_mean(x, axis))
-    missed = reduce_mean(near, axis)
-    variance = reduce_mean(near * near, axis) - missed * missed
-    scale = rsqrt(_differentiated_as(where(variance < 0, 0.0, variance), variance) + eps)
-    # The gradient of the second form needs no sweep over the row after the variance is known.
-    y = _differentiated_as((near - missed) * scale, near * scale - missed * scale)
-    if weight is not None and bias is not None:
-        return fma(y, over(weight, x, axis, "weight"), over(bias, x, axis, "bias"))
-    if weight is not None:
-        return y * over(weight, x, axis, "weight")
-    return y if bias is None else y + over(bias, x, axis, "bias")
+    rough = rough_mean(x, axis)
+    missed = mean_about(x, rough, axis)
+    scale = real(rsqrt(variance_about(x, rough, missed, axis) + eps))
+    return affine(standardised(x, rough, missed, scale), x, weight, bias, axis)
 
 
 @builtin

@@ -115,7 +115,8 @@ def _second_order(ctx: Any, rates: Values, needed: Sequence[bool]) -> Sequence[A
         seed = ones if TENSORS.trace(operation, values).reduces else ones[0]
         found: Sequence[Tensor] = pairing.backward(seed, (*values, *rates, *given), wrt)
     except TooLargeError:  # each order takes twice the arrays of the one before
-        if has_users_rule(TENSORS.trace(operation, values).graph):  # which torch's ops would ignore
+        graph = TENSORS.trace(operation, values).graph
+        if has_users_rule(graph) or not operation.definition.is_exportable:
             raise
         found = _second_order_by_torch(operation, dys, values, rates, needed)
     return found

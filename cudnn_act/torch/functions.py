@@ -9,17 +9,19 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from cudnn_act import ops
-from cudnn_act.formula.graph import Value, real, where, with_derivative
+from cudnn_act.calls.builtin import BuiltIn
+from cudnn_act.formula.graph import Real, Value, real, where, with_derivative
 from cudnn_act.formula.parameters import Bound, NonZero
 from cudnn_act.op import Op
-from cudnn_act.ops.define import builtin, from_result
+from cudnn_act.ops.define import FROM_RESULT, builtin, definition_of, from_result
 from cudnn_act.torch.kinks import clamp, hardsigmoid
 
 
@@ -109,6 +111,33 @@ class Row(NamedTuple):
     cost: int = 1
     #: It compares or rounds, so its operands must be exactly torch's, rounded to their dtype.
     is_exact: bool = False
+    #: Takes a saved result and then the formula's arguments. Gives that result, with derivatives
+    #: that do not read the input's value.
+    by_result: Callable[..., Value] | None = None
+    #: It reduces. Its result is small and costs a sweep, so it is saved and never computed again.
+    is_statistic: bool = False
+
+
+@dataclass(frozen=True)
+class ByResult:
+    """A ``Row.by_result``, for a function whose slope is ``slope(result, *numbers)``."""
+
+    slope: Callable[..., Real]
+    numbers: tuple[Real, ...] = ()
+
+    def __call__(self, saved: Value, input: Value, *numbers: Real, **named: Real) -> Value:
+        given = (*numbers, *named.values())
+        rule = ByResult(self.slope, given + self.numbers[len(given) :])._partials
+        return with_derivative(saved, rule, real(input), saved)
+
+    def _partials(self, input: Value, saved: Value) -> tuple[Real, float]:
+        return self.slope(self(saved, input), *map(real, self.numbers)), 0.0
+
+
+def _by_result(op: Op) -> ByResult:
+    own = FROM_RESULT[op.__name__].definition
+    assert isinstance(own, BuiltIn)
+    return ByResult(cast("Any", own.body.rule), definition_of(op).defaults[1:])
 
 
 def _unary(op: Op) -> Callable[..., Any]:
@@ -178,16 +207,31 @@ def _steps(formula: Callable[..., Any], saves: Saves = Saves.INPUTS) -> Row:
     return Row(formula, saves, is_exact=True)
 
 
+def _saving_result(op: Op, slope: Callable[[Value], Real], cost: int = 1) -> Row:
+    return Row(_unary(op), Saves.RESULT, cost, by_result=ByResult(slope))
+
+
+def _exponential_unit(op: Op, formula: Callable[..., Any]) -> Row:
+    return Row(formula, Saves.RESULT_IF_IN_PLACE, _SLOW, by_result=_by_result(op))
+
+
 FROM_TORCH: dict[str, Row] = {
     **{name: Row(_unary(getattr(ops, name)), cost=_SLOW) for name in _ACTIVATIONS + _MATHS},
-    **{
-        name: Row(_unary(getattr(ops, name)), Saves.RESULT, _SLOW)
-        for name in ("exp", "expm1", "sigmoid", "tan", "tanh")
-    },
-    **{n: Row(_unary(getattr(ops, n)), Saves.RESULT) for n in ("reciprocal", "rsqrt", "sqrt")},
+    "exp": _saving_result(ops.exp, lambda y: y, _SLOW),
+    "expm1": _saving_result(ops.expm1, lambda y: y + 1, _SLOW),
+    "tan": _saving_result(ops.tan, lambda y: 1 + y * y, _SLOW),
+    "sigmoid": _saving_result(ops.sigmoid, _by_result(ops.sigmoid).slope, _SLOW),
+    "tanh": _saving_result(ops.tanh, _by_result(ops.tanh).slope, _SLOW),
+    "reciprocal": _saving_result(ops.reciprocal, lambda y: -(y * y)),
+    "rsqrt": _saving_result(ops.rsqrt, lambda y: -0.5 * y**3),
+    "sqrt": _saving_result(ops.sqrt, lambda y: 0.5 / y),
     **{name: _steps(_unary(getattr(ops, name)), _CHEAP) for name in ("ceil", "floor", "round")},
     **{name: _comparison(name) for name in _COMPARISONS},
-    "relu": Row(lambda input: _sloped_at_nan(ops.relu(input), input, 1), Saves.RESULT),
+    "relu": Row(
+        lambda input: _sloped_at_nan(ops.relu(input), input, 1),
+        Saves.RESULT,
+        by_result=ByResult(lambda y: where(y <= 0, 0.0, 1.0)),
+    ),
     "relu6": Row(lambda input: _flat_at_nan(ops.relu6(input))),
     "hardswish": Row(_unary(ops.hardswish)),
     "hardsigmoid": Row(_unary(hardsigmoid)),
@@ -198,10 +242,14 @@ FROM_TORCH: dict[str, Row] = {
         lambda input, threshold, value: where(input <= threshold, value, input),
         Saves.RESULT_IF_IN_PLACE,
     ),
-    "leaky_relu": Row(_leaky_relu, Saves.RESULT_IF_IN_PLACE),
-    "elu": Row(lambda input, alpha=1.0: ops.elu(input, alpha), Saves.RESULT_IF_IN_PLACE, _SLOW),
-    "celu": Row(lambda input, alpha=1.0: ops.celu(input, alpha), Saves.RESULT_IF_IN_PLACE, _SLOW),
-    "selu": Row(_unary(ops.selu), Saves.RESULT_IF_IN_PLACE, _SLOW),
+    "leaky_relu": Row(
+        _leaky_relu,
+        Saves.RESULT_IF_IN_PLACE,
+        by_result=ByResult(lambda y, slope: where(y > 0, 1.0, slope), (0.01,)),
+    ),
+    "elu": _exponential_unit(ops.elu, lambda input, alpha=1.0: ops.elu(input, alpha)),
+    "celu": _exponential_unit(ops.celu, lambda input, alpha=1.0: ops.celu(input, alpha)),
+    "selu": _exponential_unit(ops.selu, _unary(ops.selu)),
     "gelu": Row(lambda input, approximate="none": ops.gelu(input, approximate), cost=_SLOW),
     "softplus": Row(
         lambda input, beta=1.0, threshold=20.0: softplus_with_threshold(input, beta, threshold),
@@ -220,8 +268,7 @@ FROM_TORCH: dict[str, Row] = {
     "square": Row(lambda input: input * input),
     "pow": Row(_pow),
     "addcmul": Row(
-        lambda input, tensor1, tensor2, *, value=1: input + _scaled(tensor1, value) * tensor2,
-        _CHEAP,
+        lambda input, tensor1, tensor2, *, value=1: input + _scaled(tensor1, value) * tensor2
     ),
     "minimum": Row(lambda input, other: ops.minimum(input, other)),
     "maximum": Row(lambda input, other: ops.maximum(input, other)),

@@ -1,4 +1,4 @@
-"""A ``torch.compile`` backend that runs each connected group of elementwise ops as one kernel.
+"""A ``torch.compile`` backend that runs each connected group of memory-bound ops as one kernel.
 
 It edits the graph that Dynamo hands over, before autograd is traced. Each group becomes an ordinary
 differentiable call, and all else runs as in eager mode.
@@ -10,6 +10,7 @@ import functools
 import importlib.metadata
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 from torch.fx import GraphModule
 
@@ -28,18 +29,20 @@ def backend(
     """The backend for ``torch.compile``, which also knows it by the name ``"cudnn_act"``.
 
     With ``options={"eager_rounding": True}`` 16-bit values are rounded after every op, as in eager
-    mode. ``torch.compile`` also passes on its ``mode`` and ``name``, which have no effect. The
-    logger ``cudnn_act`` says what was fused, and what was left and why.
+    mode. With ``options={"recompute": False}`` later ops save a region's results, and these are not
+    computed again. ``torch.compile`` also passes on its ``mode`` and ``name``, which have no
+    effect. The logger ``cudnn_act`` says what was fused, and what was left and why.
     """
     # These need Dynamo loaded.
     from cudnn_act.torch.compiler import higher_order, rewriting, streams, variants
 
     for option, value in (options or {}).items():
-        if option != "eager_rounding" or not isinstance(value, bool):
+        if option not in rewriting.Options._fields or not isinstance(value, bool):
             raise ValueError(
-                "the cudnn_act backend has only the option eager_rounding, which is True or "
-                f"False; got {option}={value!r}"
+                "the cudnn_act backend has only the option eager_rounding and the option "
+                f"recompute, each True or False; got {option}={value!r}"
             )
+    chosen = rewriting.Options(**cast("Mapping[str, bool]", options or {}))
     if mode is not None:
         _warn_of(mode)
     # Checkpointing calls a function twice, and both calls must save the same tensors. So equal
@@ -47,10 +50,14 @@ def backend(
     PRIVATE.reorder_graphs(False)
 
     inputs = module.graph.find_nodes(op="placeholder")
-    graph = higher_order.replaced(module, map(torch_internals.is_module_state, inputs))
+    graph, state = higher_order.replaced(
+        module, map(torch_internals.is_module_state, inputs), chosen
+    )
     has_streams = streams.insert_switches(graph)
-    plan = rewriting.plan(graph, example_inputs, bool(options and options["eager_rounding"]))
-    forward = variants.forward(graph, plan)
+    if has_streams:  # consumers on different streams would have to wait for one recomputation
+        chosen = chosen._replace(recompute=False)
+    known = rewriting.Inputs(state, checked=set(graph.find_nodes(op="placeholder")))
+    forward = variants.forward(graph, rewriting.plan(graph, known, chosen))
     return streams.scoped(forward) if has_streams else forward
 
 

@@ -38,12 +38,17 @@ class Effect(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+#: Matrix products, convolutions and attention. Autocast casts their operands.
+PRODUCTS = frozenset(
+    """linear matmul mm bmm addmm baddbmm scaled_dot_product_attention conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d conv_transpose3d""".split()  # noqa: SIM905
+)
+POOLS = frozenset(f"{kind}_pool{n}d" for kind in ("max", "avg") for n in (1, 2, 3))
+
 _EFFECTS = {
     Effect.QUERY: "size dim numel stride sym_float sym_int",
-    Effect.FRESH: f"""{OWN} linear matmul mm bmm addmm baddbmm scaled_dot_product_attention
-        conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm rms_norm
-        group_norm normalize softmax log_softmax max_pool1d max_pool2d max_pool3d avg_pool1d
-        avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+    Effect.FRESH: f"""{OWN} {" ".join(PRODUCTS | POOLS)} layer_norm rms_norm group_norm normalize
+        softmax log_softmax rotate adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
         interpolate pad sum mean var std amax amin argmax topk sort norm cumsum cat concat stack
         clone repeat gather index_select roll flip tril triu outer glu arange zeros ones full
         zeros_like ones_like full_like empty_like new_zeros new_ones new_full tensor rand randn
@@ -56,6 +61,14 @@ _EFFECTS = {
 _BY_NAME = dict.fromkeys(FROM_TORCH, Effect.FRESH) | {
     name: effect for effect, names in _EFFECTS.items() for name in names.split()
 }
+
+
+def rotate(x: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    """The quarter turn of a rotary embedding. It takes the place of the nodes that spell it out."""
+    if interleaved:
+        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), -1)
 
 
 def _spellings(name: str) -> dict[object, tuple[str, bool]]:
@@ -78,8 +91,10 @@ _TARGETS |= {
     slice: ("getitem", False),
     getattr: ("getattr", False),
     dynamo.op_node: (OWN, False),
+    rotate: ("rotate", False),
 }
-del _TARGETS[torch.batch_norm]  # whose parameters are in another order than those of the table
+# These have their parameters in another order than their namesakes in `functional`.
+del _TARGETS[torch.batch_norm], _TARGETS[torch.instance_norm]
 
 
 class NodeCall(NamedTuple):
@@ -122,6 +137,27 @@ def call_of(node: Node) -> NodeCall | None:
     if name == "where" and node.op == "call_method" and len(args) > 1:
         args = (args[1], args[0], *args[2:])
     return NodeCall(name, args, kwargs, in_place)
+
+
+def name_of(node: object) -> str | None:
+    """The usual name of a known function that does not work in place."""
+    call = call_of(node) if isinstance(node, Node) else None
+    return call.name if call and not call.in_place else None
+
+
+def views_of(node: Node) -> list[Node]:
+    """The node, and all later ones that may have its memory."""
+    found = [node]
+    for each in found:
+        views = (user for user in each.users if effect_of(user) is Effect.VIEW)
+        found += [view for view in views if view not in found]
+    return found
+
+
+def is_only_read(node: Node) -> bool:
+    """Whether all that ever gets its memory is known to only read it. The caller is not."""
+    harmless = Effect.QUERY, Effect.FRESH, Effect.VIEW
+    return all(effect_of(user) in harmless for view in views_of(node) for user in view.users)
 
 
 def effect_of(node: Node) -> Effect:

@@ -14,7 +14,7 @@ import itertools
 import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.arrays.torch_internals import PRIVATE
-from cudnn_act.torch.compiler import custom_functions, modes, streams
+from cudnn_act.torch.compiler import custom_functions, log, rewriting, streams, variants
 from cudnn_act.torch.compiler.metadata import example
 
 Function: TypeAlias = Callable[..., Any]
@@ -40,11 +40,24 @@ _AS_IN_EAGER_MODE = frozenset(
 )
 
 
-def replaced(module: GraphModule, is_state: Iterable[bool]) -> Graph:
-    """A copy of its graph to run. ``is_state`` marks the inputs that are parameters or buffers."""
+class _Scope(NamedTuple):
+    """The inputs of a graph that are parameters or buffers, and the backend's options."""
+
+    state: Collection[Node]
+    options: rewriting.Options
+
+    def is_state(self, operands: Sequence[object]) -> list[bool]:
+        return [isinstance(each, Node) and each in self.state for each in operands]
+
+
+def replaced(
+    module: GraphModule, is_state: Iterable[bool], options: rewriting.Options
+) -> tuple[Graph, set[Node]]:
+    """A copy of its graph to run, and the inputs of that for which ``is_state`` holds."""
     graph = Graph(module)
     graph.output(graph.graph_copy(module.graph, {}))
     state = set(itertools.compress(graph.find_nodes(op="placeholder"), is_state))
+    scope = _Scope(state, options)
     for node in list(graph.nodes):
         is_transform = torch_internals.opens_transform(node.target)
         if is_transform and custom_functions.any_was_traced():  # whose backward Dynamo may drop
@@ -57,19 +70,19 @@ def replaced(module: GraphModule, is_state: Iterable[bool]) -> Graph:
         ):
             raise _refusal(node, f"a stream, an event or a leaf function inside {name}")
         if name in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
-            _call(node, _checkpointed(node, state), node.args[1:])
+            _call(node, _checkpointed(node, scope), node.args[1:])
         elif name == "autograd_function_apply":
-            _call(node, _custom_function(node, state), node.args[2:])
+            _call(node, _custom_function(node, scope), node.args[2:])
         elif name == "invoke_subgraph":  # from `torch.compiler.nested_compile_region`
-            _call(node, _nested(node, state), node.args[2:])
+            _call(node, _nested(node, scope), node.args[2:])
         elif name in ("cond", "switch") and not isinstance(_value(node.args[0]), torch.Tensor):
             *_, operands = node.args
-            _call(node, _branching(node, state), (node.args[0], *operands))
+            _call(node, _branching(node, scope), (node.args[0], *operands))
         elif name not in _AS_IN_EAGER_MODE and not torch_internals.has_eager_form(node.target):
             raise _refusal(node, f"torch's higher-order op {name}")
         for unused in (each for each in bodies if not each.users):
             graph.erase_node(unused)
-    return graph
+    return graph, state
 
 
 def _refusal(node: Node, what: str) -> Any:
@@ -80,6 +93,7 @@ def _refusal(node: Node, what: str) -> Any:
 
 def _call(node: Node, function: Function, args: Sequence[Any]) -> None:
     node.target, node.args, node.kwargs = function, tuple(args), {}
+    node.meta[log.SUBGRAPH] = True
 
 
 def _value(argument: object) -> object:
@@ -94,12 +108,20 @@ def _body(argument: Any) -> Any:
     return found if isinstance(found, GraphModule) else None
 
 
-def _runnable(body: GraphModule, operands: Sequence[Any], state: Collection[Node]) -> Function:
-    graph = replaced(body, (isinstance(each, Node) and each in state for each in operands))
-    return modes.runnable(graph, body)
+def _runnable(
+    body: GraphModule, operands: Sequence[Any], scope: _Scope, *, saves_inputs: bool = False
+) -> Function:
+    """The body with its regions fused. ``saves_inputs`` says that its op saves those anyway."""
+    graph, state = replaced(body, scope.is_state(operands), scope.options)
+    others = set(graph.find_nodes(op="placeholder")) - state
+    return _fused(graph, rewriting.Inputs(state, borrowed=() if saves_inputs else others), scope)
 
 
-def _checkpointed(node: Node, state: Collection[Node]) -> Function:
+def _fused(graph: Graph, inputs: rewriting.Inputs, scope: _Scope) -> Function:
+    return variants.forward(graph, rewriting.plan(graph, inputs, scope.options))
+
+
+def _checkpointed(node: Node, scope: _Scope) -> Function:
     """A call of the real ``checkpoint``.
 
     Dynamo has made arguments of the parameters and buffers that the block uses. ``checkpoint``
@@ -107,8 +129,8 @@ def _checkpointed(node: Node, state: Collection[Node]) -> Function:
     version check. They are passed in a closure again.
     """
     body, operands = _body(node.args[0]), node.args[1:]
-    block = _runnable(body, operands, state)
-    is_saved = [not (isinstance(each, Node) and each in state) for each in operands]
+    block = _runnable(body, operands, scope, saves_inputs=True)
+    is_saved = [not flag for flag in scope.is_state(operands)]
     # The graph around it was traced for this form, which gives the reentrant one's gradients too.
     options: dict[str, Any] = {**node.kwargs, "use_reentrant": False}
     if context_fn := torch_internals.checkpoint_context(body):
@@ -134,23 +156,23 @@ def _nodes_within(module: GraphModule) -> Iterator[Node]:
             yield from each.graph.nodes
 
 
-def _custom_function(node: Node, state: Collection[Node]) -> Function:
+def _custom_function(node: Node, scope: _Scope) -> Function:
     if not custom_functions.ARE_TRACED_FAITHFULLY:
         raise _refusal(node, "an autograd.Function or a tensor's hook, which need torch 2.13")
     if unknown := node.kwargs.keys() - custom_functions.ContextSettings._fields:
         raise _refusal(node, f"an autograd.Function with {', '.join(unknown)}")
     forward, backward = map(_body, node.args[:2])
-    backward_graph = replaced(backward, ())
+    backward_graph, _ = replaced(backward, (), scope.options)
     custom_functions.follow_grad_mode(backward_graph)
     return custom_functions.applying(
-        _runnable(forward, node.args[2:], state),
-        modes.runnable(backward_graph, backward),
+        _runnable(forward, node.args[2:], scope),
+        _fused(backward_graph, rewriting.Inputs(()), scope),
         custom_functions.ContextSettings(**node.kwargs),  # type: ignore[arg-type]
     )
 
 
-def _nested(node: Node, state: Collection[Node]) -> Function:
-    block = _runnable(_body(node.args[0]), node.args[2:], state)
+def _nested(node: Node, scope: _Scope) -> Function:
+    block = _runnable(_body(node.args[0]), node.args[2:], scope)
 
     def nested(*values: object) -> object:
         return block(*values)
@@ -158,12 +180,12 @@ def _nested(node: Node, state: Collection[Node]) -> Function:
     return nested
 
 
-def _branching(node: Node, state: Collection[Node]) -> Function:
+def _branching(node: Node, scope: _Scope) -> Function:
     """Eager mode simply calls the branch that a number selects, where the op would recompute it."""
     _, *choices, operands = node.args
     is_switch = isinstance(choices[0], Sequence)
     named: Any = choices[0] if is_switch else choices[::-1]  # False, and then True
-    branches = [_runnable(_body(each), operands, state) for each in named]  # type: ignore[arg-type]
+    branches = [_runnable(_body(each), operands, scope) for each in named]  # type: ignore[arg-type]
 
     def branch(index: int, *values: object) -> object:
         return branches[min(max(int(index), 0), len(branches) - 1)](*values)

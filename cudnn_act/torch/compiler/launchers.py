@@ -1,19 +1,43 @@
-"""The functions that a rewritten graph calls. They differ in where a region's result is written."""
+"""The functions that a rewritten graph calls. Each takes a region's arguments and gives a tuple."""
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.operation import Operation
-from cudnn_act.torch import dynamo
-from cudnn_act.torch.compiler.metadata import hints
 
 Launcher: TypeAlias = Callable[..., Any]
+
+
+class Padding(NamedTuple):
+    """A call of ``functional.pad`` with a constant, whose middle a kernel writes."""
+
+    #: For each axis from the last, the lengths before and after.
+    margins: Sequence[tuple[int, int]]
+    fill: float
+    #: The dtype of its result, and its axes from the outermost in memory.
+    dtype: torch.dtype
+    order: list[int]
+
+    def empty(self, like: Tensor) -> Tensor:
+        shape = list(like.shape)
+        for back, margin in enumerate(self.margins, 1):
+            shape[-back] += sum(margin)
+        return torch.empty_permuted(shape, self.order, dtype=self.dtype, device=like.device)
+
+    def inside(self, padded: Tensor, *, fills: bool = False) -> Tensor:
+        for back, (before, after) in enumerate(self.margins, 1):
+            length = padded.shape[-back] - before - after
+            for start, width in (0, before), (before + length, after):
+                if fills and width:
+                    padded.narrow(-back, start, width).fill_(self.fill)
+            padded = padded.narrow(-back, before, length) if before or after else padded
+        return padded
 
 
 def allocating(operation: Operation) -> Launcher:
@@ -23,87 +47,95 @@ def allocating(operation: Operation) -> Launcher:
     return fused
 
 
-def tracking(operation: Operation, steps: Sequence[str]) -> Launcher:
-    """Run the region under autograd, whose node saves every argument.
-
-    A tensor made in inference mode cannot be saved for backward, so it is cloned first.
-    """
-    checksum = zlib.crc32(" ".join(steps).encode())
-
-    def fused_and_tracked(*values: Any) -> object:
-        marker = _marker(checksum) if torch_internals.is_checkpointing() else None
-        result = operation.forward(tuple([v.clone() if _is_frozen(v) else v for v in values]))
-        if marker is not None and (
-            node := (result[0] if isinstance(result, tuple) else result).grad_fn
-        ):
-            node.metadata["marker"] = marker  # `checkpoint` only compares what is still alive
-        return result
-
-    return fused_and_tracked
-
-
-def _marker(checksum: int) -> torch.Tensor:
-    """Save an empty tensor, whose shape stands for the region.
-
-    ``checkpoint`` hands each node the tensors that its second pass saves in the same place, and
-    only compares their shapes and dtypes. Should that pass run other code, as when Dynamo has given
-    up on the function, the marker makes this an error and not a wrong gradient.
-    """
-    return torch.empty(0, checksum, device="cpu", requires_grad=True).sin()
-
-
-def saving_result(key: str, in_place: bool, mode: str, parameters: Sequence[object]) -> Launcher:
-    """A lone activation, whose gradient comes from its result as it does in torch."""
-
-    def fused_and_saved(x: torch.Tensor) -> object:
-        return dynamo.activation_node(key, in_place, mode, x, *parameters)
-
-    return fused_and_saved
-
-
-def _is_frozen(value: object) -> bool:
+def is_frozen(value: Tensor) -> bool:
     """Whether it was made in inference mode, which is now off. Example values do not tell this."""
-    is_inference = isinstance(value, torch.Tensor) and value.is_inference()
-    return is_inference and not torch.is_inference_mode_enabled()
+    return value.is_inference() and not torch.is_inference_mode_enabled()
 
 
-def overwriting(operation: Operation, results: int) -> Launcher:
+def overwriting(operation: Operation, stored: int) -> Launcher:
     """The first result goes over the first argument."""
-    rest = (None,) * (results - 1)
+    rest = (None,) * (stored - 1)
 
     def fused_in_place(*values: Any) -> object:
-        if torch_internals.is_watched() or _is_frozen(values[0]):
+        if torch_internals.is_watched() or is_frozen(values[0]):
             return operation.forward(values)
-        out = values[0].detach()  # or the result could be a view, which autograd treats otherwise
-        return operation.forward(values, (out, *rest) if rest else out)
+        # Without `detach` the result could be a view, which autograd treats otherwise.
+        return operation.forward(values, (values[0].detach(), *rest))
 
     return fused_in_place
 
 
-def padding(
-    operation: Operation, amounts: Sequence[int], fill: float, like: torch.Tensor
-) -> Launcher:
-    """The result goes straight into the middle of what ``functional.pad`` would make of it.
-
-    It has the first argument's shape. The padded one has the dtype and memory order of ``like``.
-    """
-    margins = list(enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1))
-    dtype, strides = like.dtype, hints(like.stride())
-    order = sorted(range(like.ndim), key=lambda axis: -strides[axis])
+def padded(operation: Operation, stored: int, padding: Padding, model: int) -> Launcher:
+    """The first result goes straight into its padding. The argument at ``model`` has its shape."""
+    rest = (None,) * (stored - 1)
 
     def fused_and_padded(*values: Any) -> object:
-        if torch_internals.is_watched():
-            return torch.nn.functional.pad(operation.forward(values), amounts, value=fill)
-        inner, shape = values[0].shape, list(values[0].shape)
-        for back, margin in margins:
-            shape[-back] += sum(margin)
-        middle = padded = torch.empty_permuted(shape, order, dtype=dtype, device=values[0].device)
-        for back, (before, after) in margins:
-            for start, length in (0, before), (before + inner[-back], after):
-                if length:
-                    middle.narrow(-back, start, length).fill_(fill)
-            middle = middle.narrow(-back, before, inner[-back])
-        operation.forward(values, middle)
-        return padded
+        whole = padding.empty(values[model])
+        return whole, *operation.forward(values, (padding.inside(whole, fills=True), *rest))[1:]
 
     return fused_and_padded
+
+
+def filling(operation: Operation, padding: Padding | None) -> Launcher:
+    """It takes the tensor to write, and then the arguments."""
+
+    def recompute(out: Tensor, *values: object) -> None:
+        out = padding.inside(out, fills=True) if padding else out
+        if torch_internals.is_transformed():
+            out.copy_(operation.forward(values)[0])
+        else:
+            operation.forward(values, (out,))
+
+    return recompute
+
+
+def updating(kernel: Launcher, updates: Mapping[int, int]) -> Launcher:
+    """Copy some of the stored values into arguments: the running statistics of a batch norm."""
+
+    def fused_and_updated(*values: Tensor) -> object:
+        stored = kernel(*values)
+        for argument, new in updates.items():
+            values[argument].data.copy_(stored[new].view(-1))  # torch's does not count that write
+        return stored
+
+    return fused_and_updated
+
+
+def selecting(kernel: Launcher, results: Sequence[int]) -> Launcher:
+    def fused_and_selected(*values: object) -> object:
+        stored = kernel(*values)
+        return [stored[n] for n in results]
+
+    return fused_and_selected
+
+
+def squeezing(kernel: Launcher, axes: Mapping[int, tuple[int, ...]]) -> Launcher:
+    """Remove these axes from the results at these places."""
+    return _reshaping(kernel, axes, lambda place, result: result.squeeze(axes[place]))
+
+
+def grouping(
+    kernel: Launcher, groups: int, axis: int, arguments: Collection[int], results: int
+) -> Launcher:
+    """Cut the channels at ``axis`` of these arguments into groups, and join the results'."""
+
+    def split(value: Any) -> Any:
+        return value.unflatten(axis, (groups, -1) if value.shape[axis] > 1 else (1, 1))
+
+    def fused_in_groups(*values: Any) -> object:
+        return kernel(*[split(v) if n in arguments else v for n, v in enumerate(values)])
+
+    return _reshaping(fused_in_groups, range(results), lambda _, y: y.flatten(axis - 1, axis))
+
+
+def _reshaping(
+    kernel: Launcher, places: Collection[int], change: Callable[[int, Tensor], Tensor]
+) -> Launcher:
+    def fused_and_reshaped(*values: object) -> object:
+        results = list(kernel(*values))
+        for place in places:
+            view = change(place, results[place])
+            results[place] = view if view.requires_grad else view.detach()
+        return results
+
+    return fused_and_reshaped

@@ -1,29 +1,39 @@
-"""A region's formula, apart from the graph. Equal regions share it, and with it their kernels."""
+"""A region's formula, apart from the graph. Equal regions share it, and with it their kernels.
+
+The same statements serve three kernels, which differ in the values that they are given. The forward
+one gets the arguments. A recomputation gets what was saved. The gradient's gets both, but of the
+arguments that were not saved it only knows the shapes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cudnn_act.calls.definition import Definition
-from cudnn_act.formula.conversions import cast, rounded
-from cudnn_act.formula.graph import Value, dtype_of, real
+from cudnn_act.calls.operation import Operation
+from cudnn_act.formula.conversions import cast, encode, rounded
+from cudnn_act.formula.gradient import differentiated_as
+from cudnn_act.formula.graph import Value, current, dtype_of, real
 from cudnn_act.formula.nodes import Cast, Const, Input
 from cudnn_act.formula.primitives import Kind
+from cudnn_act.support.caches import Memo
 from cudnn_act.support.dtypes import DType
 from cudnn_act.torch.compiler.effects import OWN
-from cudnn_act.torch.functions import FROM_TORCH
+from cudnn_act.torch.compiler.rowwise import ROWS
 from cudnn_act.torch.operators import from_key
 
 
-class Ref(NamedTuple):
+@dataclass(frozen=True)
+class Ref:
     """A value by its number. The arguments come first, and then the result of each statement."""
 
     number: int
 
 
 class Statement(NamedTuple):
-    """A call of one of torch's functions, of one of our ops, or of ``cast``."""
+    """A call of one of ``ROWS``, of one of our ops, or of ``cast``."""
 
     name: str
     args: tuple[Any, ...]
@@ -34,28 +44,99 @@ class Statement(NamedTuple):
     #: Whether ``before`` holds for its numbers too.
     rounds_numbers: bool = False
 
+    @property
+    def operands(self) -> list[int]:
+        return [v.number for v in (*self.args, *self.kwargs.values()) if isinstance(v, Ref)]
+
+
+class Body(NamedTuple):
+    """What the kernels of one region have in common, so that they compute the same bits."""
+
+    #: Statements by the numbers of their values.
+    statements: Mapping[int, Statement]
+    #: The dtype that an op takes its operand to have, when it chooses its polynomials.
+    dtype: DType
+    #: The values that are saved, with their dtypes. Later statements see them as they are stored.
+    saved: Mapping[int, DType]
+    #: Those of them whose statements take their derivatives from the result.
+    by_result: Container[int] = ()
+
+    def ancestry(self, numbers: Iterable[int], given: Container[int] = ()) -> list[int]:
+        """These values and all that they depend on, looking no further than those ``given``."""
+        found = set(numbers)
+        for number in reversed(list(self.statements)):
+            if number in found and number not in given:
+                found.update(self.statements[number].operands)
+        return sorted(found)
+
 
 class RegionFormula(Definition):
+    """Its parameters are the values ``given``. It returns a tuple, in which a condition is uint8.
+
+    ``is_differentiated`` makes derivatives flow through each saved value, back to the arguments.
+    That holds at every order, so a saved value is a constant to autograd.
+    """
+
     def __init__(
         self,
-        arguments: int,
-        statements: Sequence[Statement],
-        results: Sequence[tuple[Ref, DType]],
+        body: Body,
+        given: Sequence[int],
+        results: Sequence[tuple[int, DType]],
         leading: int,
+        is_differentiated: bool,
     ) -> None:
-        self.name, self.names = "region", tuple(f"argument {n}" for n in range(arguments))
-        self._statements, self._results, self.leading = statements, results, leading
+        self.name, self.names = "region", tuple(f"argument {n}" for n in range(len(given)))
+        self._body, self._given, self._results, self.leading = body, given, results, leading
+        self._is_differentiated = is_differentiated
+        self.is_exportable = not (is_differentiated and body.saved)
 
     def inline(self, values: Sequence[Any]) -> object:
+        body, current().dtype = self._body, self._body.dtype
         # torch takes a condition for 0 or 1, which our ops only do if it is not an argument.
-        known = [~~value if value.kind is Kind.TRUTH else value for value in values]
-        for statement in self._statements:
-            known.append(_apply(statement, known))
-        results = tuple(cast(real(known[ref.number]), dtype) for ref, dtype in self._results)
-        return results if len(results) > 1 else results[0]
+        known = {
+            number: ~~value if value.kind is Kind.TRUTH else value
+            for number, value in zip(self._given, values, strict=True)
+        }
+        ends = () if self._is_differentiated else known.keys()
+        for number in body.ancestry((number for number, _ in self._results), ends):
+            if number in body.statements and number not in ends:
+                known[number] = self._value(number, known)
+        return tuple(_stored(known[number], dtype) for number, dtype in self._results)
+
+    def _value(self, number: int, known: Mapping[int, Value]) -> Any:
+        body, statement = self._body, self._body.statements[number]
+        if number not in known:
+            return _rounded(_apply(statement, known), body.saved.get(number))
+        if known[number].kind is Kind.TRUTH:
+            return known[number]
+        if number in body.by_result:
+            (x,), by_result = statement.operands, ROWS[statement.name].by_result
+            assert by_result is not None
+            return by_result(known[number], known[x], *statement.args[1:], **statement.kwargs)
+        return differentiated_as(known[number], real(_apply(statement, known)))
 
 
-def _apply(statement: Statement, known: Sequence[Value]) -> Any:
+_OPERATIONS: Memo[str, Operation] = Memo(1024)
+
+
+def operation_of(
+    body: Body,
+    given: Sequence[int],
+    results: Sequence[tuple[int, DType]],
+    leading: int = 0,
+    is_differentiated: bool = False,
+) -> Operation:
+    details = body, given, results, leading, is_differentiated
+    if (key := repr(details)) not in _OPERATIONS:
+        _OPERATIONS.remember(key, Operation(RegionFormula(*details), (operation_of, details)))
+    return _OPERATIONS[key]
+
+
+def _stored(value: Value, dtype: DType) -> Value:
+    return encode(real(value), DType.UINT8) if dtype is DType.BOOL else cast(real(value), dtype)
+
+
+def _apply(statement: Statement, known: Mapping[int, Value]) -> Any:
     def operand(given: Any) -> Any:
         value = known[given.number] if isinstance(given, Ref) else given
         if statement.name == OWN:
@@ -80,7 +161,7 @@ def _apply(statement: Statement, known: Sequence[Value]) -> Any:
     ):
         number, divisor = args  # torch multiplies by the reciprocal, which it has stored
         return _rounded(_rounded(1 / real(divisor), statement.after) * number, statement.after)
-    function = next(args) if statement.name == OWN else FROM_TORCH[statement.name].formula
+    function = next(args) if statement.name == OWN else ROWS[statement.name].formula
     return _rounded(function(*args, **kwargs), statement.after)
 
 

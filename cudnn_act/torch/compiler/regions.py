@@ -9,12 +9,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Node
 
-from cudnn_act.torch.compiler.effects import Effect
-from cudnn_act.torch.compiler.metadata import example, laid_out_alike
+from cudnn_act.torch.compiler.effects import OWN, Effect
+from cudnn_act.torch.compiler.metadata import elements, example, hints, laid_out_alike
 from cudnn_act.torch.compiler.steps import Analysis, Step
 
 #: Compile time grows faster than a kernel's length, and a gradient has two operands per tensor.
 _MOST_STEPS, _MOST_TENSORS = 48, 24
+#: A norm has three reductions and its gradient two more, and a row kernel takes 12.
+_MOST_REDUCING_STEPS = 3
 
 
 class Region:
@@ -31,6 +33,28 @@ class Region:
         self.results = [
             step.node for step in self.steps if not step.node.users.keys() <= self.nodes
         ]
+        #: The steps that reduce or rotate.
+        self.rowwise = [step for step in self.steps if step.axes]
+
+    @functools.cached_property
+    def others(self) -> list[Node]:
+        """What only torch's own ops need of it, such as the model of a ``type_as``."""
+        given = self._outside(node for step in self.steps for node in step.node.all_input_nodes)
+        return [node for node in given if node not in self.tensors and node not in self.numbers]
+
+    @functools.cached_property
+    def largest(self) -> Node:
+        """A tensor that has the shape over which the kernel runs."""
+        return max(self.rowwise[0].tensors, key=elements) if self.rowwise else self.last
+
+    @property
+    def groups(self) -> int | None:
+        """The number of groups, if it has a group norm."""
+        return next((s.rows.groups for s in self.rowwise if s.rows and s.rows.groups), None)
+
+    @property
+    def parameters(self) -> list[Node]:
+        return [node for step in self.rowwise if step.rows for node in step.rows.parameters]
 
     def _outside(self, nodes: Iterable[Node]) -> list[Node]:
         return [node for node in dict.fromkeys(nodes) if node not in self.nodes]
@@ -55,7 +79,7 @@ class Region:
         return [node for node in self.tensors if example(node).requires_grad and node not in joined]
 
     @functools.cached_property
-    def _tracked(self) -> set[Node]:
+    def tracked(self) -> set[Node]:
         """The nodes that require grad. A later write can make an example value claim that too."""
         tracked = {node for node in self.tensors if example(node).requires_grad}
         for step in self.steps:
@@ -63,8 +87,10 @@ class Region:
                 tracked.add(step.node)
         return tracked
 
-    def __str__(self) -> str:
-        return ", ".join(step.node.name for step in self.computed)
+    @property
+    def shown(self) -> list[Node]:
+        """The nodes by which the log and the profiler know it."""
+        return [step.node for step in self.computed]
 
     def split(self) -> list[Region]:
         """Smaller regions to try in its place: those of all steps but the last, and the last."""
@@ -84,18 +110,56 @@ class Region:
             len(self.steps) <= _MOST_STEPS
             and len(self.tensors) + len(self.results) <= _MOST_TENSORS
             and len(wide) <= 1
+            and self._has_one_kind_of_row()
             and all(map(self._can_store, self.results))
             and self._can_wait()
         )
 
+    def _has_one_kind_of_row(self) -> bool:
+        """Reductions share a kernel if they run along the same axes of the same shape."""
+        if not self.rowwise:
+            return True
+        kinds = {
+            (hints(example(s.tensors[0]).shape), s.axes, s.rows.groups if s.rows else None)
+            for s in self.rowwise
+        }
+        ends = (step.node for step in self.rowwise if step.is_squeezed)
+        return (
+            len(kinds) == 1
+            and len(self.rowwise) <= _MOST_REDUCING_STEPS
+            and all(self.nodes.isdisjoint(node.users) for node in ends)
+            and (not self.groups or self._can_split_channels())
+        )
+
+    def _can_split_channels(self) -> bool:
+        """A group norm's region sees two channel axes. So no other step may name an axis."""
+        others = [step for step in self.steps if not step.rows]
+        read = [step.tensors[0] for step in self.rowwise] + [n for s in others for n in s.tensors]
+        parameters = set(self.parameters)
+        return (
+            not any(step.call.name in (OWN, "batch_norm", "prelu") for step in others)
+            and parameters.isdisjoint(read)
+            and parameters.isdisjoint(self.nodes)
+        )
+
+    def _has_a_kernels_shape(self, result: Node) -> bool:
+        """Results have one shape and memory order. A statistic has length 1 along the rows."""
+        value, whole = example(result), example(self.largest)
+        if laid_out_alike(value, whole) or not self.rowwise:
+            return laid_out_alike(value, whole)
+        axes, shape = self.rowwise[0].axes, hints(whole.shape)
+        reduced = tuple(1 if a in axes else n for a, n in enumerate(shape, -len(shape)))
+        is_statistic = self.analysis.steps[result].is_squeezed or hints(value.shape) == reduced
+        return is_statistic and not self.groups
+
     def _can_store(self, result: Node) -> bool:
-        """A kernel's results share their shape, their memory order and their node in autograd."""
-        value, last = example(result), example(self.last)
+        """A kernel's results share their node in autograd."""
+        value = example(result)
         return (
             value.dtype is not torch.bool
             and not self.analysis.steps[result].is_alias  # it must be its input, and not a copy
-            and laid_out_alike(value, last)
-            and (result in self._tracked) == (self.last in self._tracked)
+            and self._has_a_kernels_shape(result)
+            and (result in self.tracked) == (self.last in self.tracked)
             and not (value.requires_grad and self._hides_a_path_from(result))
         )
 
@@ -117,6 +181,11 @@ class Region:
             return False
         readers = (user for node in self.results for user in node.users)
         writers = filter(None, map(analysis.overwriter.get, self.tensors))
+        for step in self.rowwise:  # a batch norm's update is put off too
+            later = range(analysis.position[step.node] + 1, end + 1)
+            running = step.rows.running if step.rows else ()
+            if any(analysis.position[user] in later for node in running for user in node.users):
+                return False
         others = itertools.chain(readers, writers)
         return all(node in self.nodes or analysis.position[node] > end for node in others)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
-import logging
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -14,18 +14,17 @@ from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.definition import RESERVED
+from cudnn_act.formula.reductions import Axes
 from cudnn_act.op import Op, operation_of
-from cudnn_act.torch.compiler import layouts
+from cudnn_act.torch.compiler import layouts, log, rowwise
 from cudnn_act.torch.compiler.effects import CASTS, OWN, Effect, NodeCall, call_of, effect_of
 from cudnn_act.torch.compiler.metadata import example, holds_a_number, is_dense, storage
+from cudnn_act.torch.compiler.rowwise import Rowwise
 from cudnn_act.torch.functions import CONDITIONS, FROM_TORCH, Row, Saves
 from cudnn_act.torch.operators import from_key
 from cudnn_act.torch.tensors import FLOATS, TENSORS, settled
 
-LOG = logging.getLogger("cudnn_act")
-
 _CONSTANTS = (int, float, str, type(None), torch.dtype)
-_CAST = Row(lambda input: input, Saves.NOTHING)
 #: These change a tensor's shape, strides or place in autograd. Its example value has only the last.
 _RESHAPING = frozenset(
     """as_strided_ detach_ requires_grad_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_
@@ -35,16 +34,19 @@ _RESHAPING = frozenset(
 
 @dataclass(eq=False)
 class Step:
-    """An elementwise node."""
+    """A node that a region can hold."""
 
     node: Node
     call: NodeCall
-    row: Row
     #: The nodes of its tensors, and those of its symbolic numbers.
     tensors: list[Node]
     numbers: list[Node]
     #: The dtype that torch computes it for: its own, or for a comparison that of its operands.
     dtype: torch.dtype
+    #: What it means, if it is one of torch's functions that reduce or rotate.
+    rows: Rowwise | None = None
+    #: The axes along which it does that. One of this library's ops may have some too.
+    axes: Axes = ()
 
     @functools.cached_property
     def is_alias(self) -> bool:
@@ -60,41 +62,60 @@ class Step:
         """The tensor that it overwrites."""
         return self.tensors[0] if self.call.in_place else None
 
+    @property
+    def is_squeezed(self) -> bool:
+        return self.rows is not None and self.rows.is_squeezed
+
+    @property
+    def cost(self) -> int:
+        """Its time in torch on a CPU, as a multiple of that of a kernel which does it alone."""
+        known = self.rows or FROM_TORCH.get(self.call.name)
+        return known.cost if known else 1
+
+    @property
+    def saves_result(self) -> bool:
+        """Whether its node in torch's autograd does."""
+        row = rowwise.ROWS.get(self.call.name)
+        return self.call.saves_result or bool(row and row.saves.is_result(self.call.in_place))
+
+    @property
+    def saves_inputs(self) -> bool:
+        """Whether that node may save its tensors."""
+        row = rowwise.ROWS.get(self.call.name)
+        is_linear = self.call.name == "cast" or bool(row and row.saves is Saves.NOTHING)
+        return example(self.node).requires_grad and not (is_linear or self.saves_result)
+
 
 class Analysis:
     """The steps of a graph. Between two nodes of one ``epoch`` nothing unknown happens.
 
     An in-place step is only admitted if nothing else can see its target. Later uses of the target
     then become uses of the step, so that a kernel may compute it like any other.
+
+    ``checked`` are the inputs whose dtypes and strides Dynamo checks at each call.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, checked: Collection[Node]) -> None:
+        self.checked = checked
         self.steps: dict[Node, Step] = {}
         self.effects: dict[Node, Effect] = {}
         self.epoch: dict[Node, int] = {}
         self.position = {node: n for n, node in enumerate(graph.nodes)}
         self._distrusted = {id(example(each)) for node in graph.nodes for each in _reshaped(node)}
-        self._lasting = {storage(n) for n in graph.nodes if n.op in ("placeholder", "get_attr")}
+        inputs = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
+        #: The memory of the graph's inputs, and how many of them have it.
+        self._lasting = collections.Counter(map(storage, inputs))
         #: For each storage, the nodes that may write to it, each with the tensor that it is given.
         self._writers = collections.defaultdict[object, list[tuple[Node, Node]]](list)
         #: For each tensor that a step overwrites, that step's node.
         self.overwriter: dict[Node, Node] = {}
         epoch = 0
-        for node in list(graph.nodes):
+        for node in graph.nodes:
             call = call_of(node)
-            if call and _is_idle_dropout(call):
-                node.replace_all_uses_with(call.args[0])
-                graph.erase_node(node)
-                continue
-            step = call and self._step(node, call)
-            if step and step.target and not self._take_over(step.target, node, epoch):
-                LOG.info("left %s: it overwrites a tensor that others may see", node.name)
-                step = None
-            if step:
-                self.steps[node] = step
+            step = self._admit(node, call, epoch)
             self.effects[node] = Effect.FRESH if step and not step.is_alias else effect_of(node)
             if self.effects[node] in (Effect.UNKNOWN, Effect.UPDATING) and node.op != "output":
-                epoch += 1
+                epoch += not (call and _only_counts(call))
                 for given in node.all_input_nodes:
                     self._writers[storage(given)].append((node, given))
             elif step and step.target:
@@ -123,6 +144,20 @@ class Analysis:
     def is_fresh(self, node: Node) -> bool:
         return self.effects[node] in (Effect.FRESH, Effect.UPDATING)
 
+    def _admit(self, node: Node, call: NodeCall | None, epoch: int) -> Step | None:
+        step = call and self._step(node, call)
+        if isinstance(step, Step) and step.target and not self._take_over(step.target, node, epoch):
+            step = "it overwrites a tensor that others may see"
+        if isinstance(step, Step):
+            self.steps[node] = step
+            return step
+        is_idle = call and call.name in CASTS and example(node) is example(node.all_input_nodes[0])
+        if step is None:
+            log.left_if_memory_bound(node)
+        elif not is_idle:
+            log.left([node], step)
+        return None
+
     def _take_over(self, target: Node, writer: Node, epoch: int) -> bool:
         place = self.position[writer]
         earlier = (self.effects[user] for user in target.users if self.position[user] < place)
@@ -133,14 +168,11 @@ class Analysis:
         target.replace_all_uses_with(writer, lambda user: self.position[user] > place)
         return True
 
-    def _step(self, node: Node, call: NodeCall) -> Step | None:
+    def _step(self, node: Node, call: NodeCall) -> Step | str | None:
+        """A step, or the reason why this call is none. None if no call of its function would be."""
         if call.name in CASTS and call.args and not _has_options(call):
-            call, row = NodeCall("cast", call.args[:1], {}), _CAST
-        elif call.name == OWN:
-            row = Row(_CAST.formula, Saves.RESULT if call.saves_result else Saves.INPUTS)
-        elif call.name in FROM_TORCH and not _is_training(call):
-            row = FROM_TORCH[call.name]
-        else:
+            call = NodeCall("cast", call.args[:1], {})
+        elif not (call.name == OWN or call.name in FROM_TORCH or rowwise.is_rowwise(call)):
             return None
         if not isinstance(example(node), torch.Tensor):
             return None
@@ -148,23 +180,48 @@ class Analysis:
         nodes = [each for each in given if isinstance(each, Node)]
         numbers = list(filter(holds_a_number, nodes))
         tensors = [each for each in nodes if each not in numbers]
-        reason = self._objection(node, call, tensors)
-        if not all(isinstance(each, (Node, *_CONSTANTS)) for each in given):
-            reason = "an argument is neither a tensor nor a real number"
-        if call.name == OWN and _reduces(call):
-            reason = "it reduces or rotates rows, and so runs as a kernel of its own"
-        if call.name != OWN and not _binds(row, call):
-            reason = "it has an option that no kernel has"
-        if not (reason or call.in_place or layouts.has_its_real_order(node)):
-            reason = "torch gives its result another memory order than it predicts"
-        if reason:
-            LOG.info("left %s: %s", node.name, reason)
-            return None
-        dtype = example(node).dtype
+        step = Step(node, call, tensors, numbers, example(node).dtype)
+        if reason := self._objection(node, call, tensors) or self._interpret(step):
+            return reason
+        if not (call.in_place or layouts.has_its_real_order(node)):
+            return "torch gives its result another memory order than it predicts"
         if call.name in CONDITIONS:
             operands = [example(each) if each in tensors else 0.5 for each in given]
-            dtype = torch.result_type(operands[0], operands[-1])
-        return Step(node, call, row, tensors, numbers, dtype)
+            step.dtype = torch.result_type(operands[0], operands[-1])
+        return step
+
+    def _interpret(self, step: Step) -> str | None:
+        """Find the step's axes. Gives the reason, if no kernel takes its arguments."""
+        call = step.call
+        if rowwise.is_rowwise(call):
+            if isinstance(found := rowwise.parsed(step.node, call), str):
+                return found
+            step.rows, step.axes = found, found.axes
+            if not all(map(self._is_only_updated, found.running)):
+                return "other ops may see its running statistics"
+            return None
+        given = (*call.args, *call.kwargs.values())
+        if call.name == OWN:
+            step.axes = _reduced_axes(call)
+            given = tuple(each for each in given if not isinstance(each, tuple))
+        elif call.name != "cast" and not _binds(FROM_TORCH[call.name], call):
+            return "it has an option that no kernel has"
+        if not all(isinstance(each, (Node, *_CONSTANTS)) for each in given):
+            return "an argument is neither a tensor nor a real number"
+        if call.name in CONDITIONS:
+            return None
+        return _irregularity(call, step.dtype, step.tensors)
+
+    def _is_only_updated(self, running: Node) -> bool:
+        """Whether a running statistic is an input that only batch norms in training ever get."""
+        calls = list(map(call_of, running.users))
+        return (
+            running.op in ("placeholder", "get_attr")
+            and self._lasting[storage(running)] == 1
+            and not example(running).requires_grad
+            and all(c and c.name == "batch_norm" and rowwise.is_rowwise(c) for c in calls)
+            and all(c and c.args[1:3].count(running) == c.args.count(running) == 1 for c in calls)
+        )
 
     def _objection(self, node: Node, call: NodeCall, tensors: list[Node]) -> str | None:
         every = [node, *tensors]
@@ -184,7 +241,7 @@ class Analysis:
             return "it is arithmetic on conditions"
         if torch.float64 in given and dtype is not torch.float64:
             return "it narrows float64"
-        return _irregularity(call, dtype, tensors)
+        return None
 
 
 def _irregularity(call: NodeCall, dtype: torch.dtype, tensors: list[Node]) -> str | None:
@@ -211,7 +268,7 @@ def _irregularity(call: NodeCall, dtype: torch.dtype, tensors: list[Node]) -> st
     return None
 
 
-def _reduces(call: NodeCall) -> bool:
+def _reduced_axes(call: NodeCall) -> Axes:
     """For a call of one of this library's ops."""
 
     def value(given: object) -> object:
@@ -222,7 +279,7 @@ def _reduces(call: NodeCall) -> bool:
     named = {name: value(given) for name, given in call.kwargs.items() if name not in RESERVED}
     operation = operation_of(op)
     values = operation.with_axes(op._definition.arguments(tuple(args), named))
-    return TENSORS.trace(operation, settled(operation, values)).reduces
+    return tuple(sorted(TENSORS.trace(operation, settled(operation, values)).whole_axes))
 
 
 def _binds(row: Row, call: NodeCall) -> bool:
@@ -233,22 +290,16 @@ def _binds(row: Row, call: NodeCall) -> bool:
     return True
 
 
-def _is_training(call: NodeCall) -> bool:
-    return call.name == "batch_norm" and call.argument(5, "training", False) is not False
+def _only_counts(call: NodeCall) -> bool:
+    """Whether it writes to a counter, as a batch norm's module does. No step reads one."""
+    target = example(call.args[0]) if call.args and isinstance(call.args[0], Node) else None
+    return call.in_place and getattr(target, "dtype", None) is torch.int64
 
 
 def _has_options(cast: NodeCall) -> bool:
     """Whether it is given more than a dtype and a device, such as ``copy=True``."""
     is_flag = (isinstance(each, bool | torch.memory_format) for each in cast.args)
     return any(is_flag) or not cast.kwargs.keys() <= {"dtype", "device", "other"}
-
-
-def _is_idle_dropout(call: NodeCall) -> bool:
-    """Models are full of dropouts that return their input, and each would split a kernel."""
-    given = call.args[0] if call.name == "dropout" and call.args else None
-    if not (isinstance(given, Node) and is_dense(given)):
-        return False
-    return call.argument(2, "training") is False or call.argument(1, "p") == 0
 
 
 def _reshaped(node: Node) -> list[Node]:

@@ -16,10 +16,9 @@ import torch
 from torch.fx import Graph, Node
 
 from cudnn_act.support.caches import Memo
-from cudnn_act.torch.compiler import modes
+from cudnn_act.torch.compiler import log, modes, recomputing
 from cudnn_act.torch.compiler.metadata import example, hint
 from cudnn_act.torch.compiler.rewriting import Replacement
-from cudnn_act.torch.compiler.steps import LOG
 
 
 def forward(graph: Graph, replacements: Sequence[Replacement]) -> Callable[..., Any]:
@@ -67,30 +66,47 @@ def _variant(
     by_last: dict[Node, Replacement] = {}
     for each, is_worth_it in zip(replacements, is_fused, strict=True):
         if is_worth_it:
-            LOG.info("fused %s%s", each.name, f" ({each.notes})" * bool(each.notes))
+            dropped = [f"recomputed for {log.names(nodes)}" for _, nodes in each.consumers if nodes]
+            log.fused(each.shown, [*each.notes, *dropped])
             by_last[each.place] = each
         else:
-            LOG.info("left %s: too small to gain", each.name)
+            log.left(each.shown, "too small to gain")
     replaced = {node for each in by_last.values() for node in each.nodes}
     graph, new = Graph(), dict[Node, Node]()
+    recomputations: dict[Node, list[Node]] = {}
     for node in original.nodes:
         if node in by_last:
-            new |= _insert(graph, by_last[node], new)
+            _insert(graph, by_last[node], new, recomputations)
         elif node not in replaced:
             new[node] = graph.node_copy(node, new.__getitem__)
+            if node in recomputations:
+                _drop_inputs(new[node], recomputations[node])
     return modes.runnable(graph, original.owning_module)
 
 
-def _insert(graph: Graph, replacement: Replacement, new: dict[Node, Node]) -> dict[Node, Node]:
-    """Add a region's call, and give the new node for each of its results."""
+def _insert(
+    graph: Graph,
+    replacement: Replacement,
+    new: dict[Node, Node],
+    recomputations: dict[Node, list[Node]],
+) -> None:
+    """Add a region's call. Note the new node of each result, and what each consumer is to save."""
     args = tuple(
         graph.call_method("detach", (new[node],)) if node in replacement.detached else new[node]
         for node in replacement.args
     )
     call = graph.call_function(replacement.function, args)
-    if len(replacement.results) == 1:
-        return {replacement.results[0]: call}
-    return {
-        result: graph.call_function(operator.getitem, (call, index))
-        for index, result in enumerate(replacement.results)
-    }
+    for index, result in enumerate(replacement.results):
+        new[result] = graph.call_function(operator.getitem, (call, index))
+    for index, (_, consumers) in enumerate(replacement.consumers, len(replacement.results)):
+        if consumers:
+            recomputation = graph.call_function(operator.getitem, (call, index))
+            for consumer in consumers:
+                recomputations.setdefault(consumer, []).append(recomputation)
+
+
+def _drop_inputs(consumer: Node, recomputations: Sequence[Node]) -> None:
+    target: Any = consumer.target
+    function = getattr(torch.Tensor, target) if consumer.op == "call_method" else target
+    consumer.op, consumer.target = "call_function", recomputing.dropping(function)
+    consumer.args = (tuple(recomputations), *consumer.args)

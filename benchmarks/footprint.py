@@ -1,0 +1,118 @@
+"""What a training step holds, moves and launches. Unlike a CPU's speed, these carry over to a GPU.
+
+Bytes and launches leave out matrix products, convolutions and attention. An op moves each of its
+tensors once.
+"""
+
+import collections
+import ctypes
+import gc
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cudnn_act.calls import operation
+from cudnn_act.calls.planning import PlanCache
+
+_PRODUCTS = re.compile(r"(add|badd)?b?mm$|convolution|attention")
+#: These only allocate, or give a view without saying so.
+_IDLE = re.compile(r"empty|_unsafe_view|_local_scalar_dense")
+
+
+class _Mallinfo(ctypes.Structure):
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
+
+
+def allocated(device: torch.device) -> int:
+    """The bytes in use, by the allocator's own count. On a CPU that needs glibc."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Mallinfo
+    info = mallinfo()
+    return info.uordblks + info.hblkhd
+
+
+def memory(loss: Callable[[], Tensor], model: torch.nn.Module) -> dict[str, int]:
+    """The bytes that a forward pass leaves held, and the most at any time in the whole step."""
+    for _ in range(3):  # until nothing is left to compile or to record
+        loss().backward()
+    device = next(model.parameters()).device
+    model.zero_grad()
+    gc.collect()
+    before = allocated(device)
+    value = loss()
+    held = allocated(device) - before
+    del value
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss().backward()
+    events = profile.profiler.kineto_results.events()
+    own = [
+        e for e in events if e.name() == "[memory]" and e.device_type().name == device.type.upper()
+    ]
+    total = peak = 0
+    for event in sorted(own, key=lambda event: event.start_ns()):
+        total += event.nbytes()
+        peak = max(peak, total)
+    return {"held": held, "peak": peak}
+
+
+class Traffic(TorchDispatchMode):
+    """Counts torch's ops as they are dispatched, and this library's kernels as they are planned."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes: collections.Counter[str] = collections.Counter()
+        self.launches: collections.Counter[str] = collections.Counter()
+        self.products = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        name = op.overloadpacket.__name__
+        if _PRODUCTS.search(name):
+            self.products += 1
+        elif not (op.is_view or _IDLE.search(name)):
+            read = args[1:] if name in ("copy_", "fill_", "bernoulli_") else args
+            read = () if name.endswith("_like") or name.startswith("new_") else read
+            tensors = [t for t in tree_leaves((read, result)) if isinstance(t, Tensor)]
+            self._count(name, sum(map(_distinct_bytes, tensors)))
+        return result
+
+    def _count(self, name: str, size: int) -> None:
+        self.bytes[name] += size
+        self.launches[name] += bool(size)
+
+    def of(self, step: Callable[[], object]) -> "Traffic":
+        """A call is never replayed under a dispatch mode, so each one looks its runner up."""
+        find = PlanCache.find
+        planners = {
+            operation._compile_forward: operation.plan_forward,
+            operation._compile_backward: operation.plan_backward,
+        }
+
+        def counting(cache: PlanCache, planner: Any, *call: Any) -> Any:
+            if planner in planners:
+                for command in find(cache, planners[planner], *call).commands:
+                    self._count(f"kernel {cache._definition.name}", command.task.layout.bytes)
+            return find(cache, planner, *call)
+
+        with mock.patch.object(PlanCache, "find", counting), self:
+            step()
+        return self
+
+
+def _distinct_bytes(tensor: Tensor) -> int:
+    sizes = (n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step or not n)
+    return math.prod(sizes) * tensor.itemsize

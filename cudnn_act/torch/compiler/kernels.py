@@ -1,0 +1,144 @@
+"""Putting a region's call together, from its statements, its cut and the place of its results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from cudnn_act.calls.arguments import Abstract
+from cudnn_act.calls.operation import Operation
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import Shape
+from cudnn_act.torch.compiler import launchers, log, placing, saving, tracking
+from cudnn_act.torch.compiler.drafts import Draft
+from cudnn_act.torch.compiler.launchers import Launcher, Padding
+from cudnn_act.torch.compiler.metadata import example, hints, same_shape
+from cudnn_act.torch.compiler.region_formula import Body, operation_of
+from cudnn_act.torch.compiler.regions import Region
+from cudnn_act.torch.compiler.saving import Cut
+
+
+def launcher(
+    draft: Draft, cut: Cut | None, first: Node, overwrites: bool, padding: Padding | None
+) -> Launcher | str:
+    """The call, or the reason why there is none. ``first`` gives the results their memory order."""
+    region, args = draft.region, draft.args
+    saved = {n: draft.dtype(n) for n in (cut.saved if cut else ()) if n in draft.statements}
+    body = Body(
+        draft.statements, draft.dtype(args.index(first)), saved, cut.by_result if cut else ()
+    )
+    stored = list(dict.fromkeys([*draft.results, *saved, *draft.updates.values()]))
+    leading = sum(example(node).is_floating_point() for node in args[: args.index(first)])
+    operation = operation_of(body, range(len(args)), _typed(draft, stored), leading)
+    if objection := _objection(draft, operation, stored):
+        return objection
+
+    if padding:
+        like = example(region.results[0])
+        model = next(n for n, node in enumerate(args) if same_shape(example(node), like))
+        kernel = launchers.padded(operation, len(stored), padding, model)
+    elif overwrites:
+        kernel = launchers.overwriting(operation, len(stored))
+    else:
+        kernel = launchers.allocating(operation)
+    if draft.updates:
+        kernel = launchers.updating(kernel, {n: stored.index(v) for n, v in draft.updates.items()})
+    kernel = log.profiled(log.names(region.shown), kernel)
+    if cut:
+        kernel = _tracking(draft, cut, body, kernel, stored, padding)
+    elif stored != draft.results:
+        kernel = launchers.selecting(kernel, list(map(stored.index, draft.results)))
+    return _reshaping(draft, kernel)
+
+
+def _typed(draft: Draft, numbers: Sequence[int]) -> list[tuple[int, DType]]:
+    return [(number, draft.dtype(number)) for number in numbers]
+
+
+def _objection(draft: Draft, operation: Operation, stored: Sequence[int]) -> str | None:
+    region = draft.region
+    abstract = tuple(
+        Abstract(_grouped(region, node, hints(example(node).shape)), draft.dtype(number))
+        if node in region.tensors
+        else 1.0
+        for number, node in enumerate(draft.args)
+    )
+    try:
+        operation.check(abstract)
+        shapes = operation.infer(abstract).shapes
+    except (TypeError, ValueError) as error:
+        return f"no kernel takes its arguments ({error})"
+    for node, number in zip(region.results, draft.results, strict=True):
+        wanted = _grouped(region, node, placing.kernels_shape(region, node))
+        if shapes[stored.index(number)] != wanted:
+            return "its result has another shape than its arguments broadcast to"
+    return None
+
+
+def _channel_axis(region: Region) -> int:
+    return 1 - int(example(region.largest).ndim)
+
+
+def _is_split(region: Region, node: Node) -> bool:
+    has_channels = example(node).ndim >= -_channel_axis(region)
+    return bool(region.groups) and has_channels and node not in region.parameters
+
+
+def _grouped(region: Region, node: Node, shape: Shape) -> Shape:
+    """The shape that the kernel sees. With a group norm, it has two axes for the channels."""
+    if not (region.groups and _is_split(region, node)):
+        return shape
+    axis = len(shape) + _channel_axis(region)
+    split = (region.groups, shape[axis] // region.groups) if shape[axis] > 1 else (1, 1)
+    return (*shape[:axis], *split, *shape[axis + 1 :])
+
+
+def _reshaping(draft: Draft, kernel: Launcher) -> Launcher:
+    region = draft.region
+    if region.groups:
+        split = {draft.numbers[node] for node in region.tensors if _is_split(region, node)}
+        axis = _channel_axis(region)
+        return launchers.grouping(kernel, region.groups, axis, split, len(region.results))
+    steps = enumerate(region.analysis.steps[node] for node in region.results)
+    squeezed = {place: step.axes for place, step in steps if step.is_squeezed}
+    return launchers.squeezing(kernel, squeezed) if squeezed else kernel
+
+
+def _tracking(
+    draft: Draft,
+    cut: Cut,
+    body: Body,
+    kernel: Launcher,
+    stored: Sequence[int],
+    padding: Padding | None,
+) -> Launcher:
+    name, arguments = log.names(draft.region.shown), range(len(draft.args))
+    given = [*arguments, *body.saved]
+    gradient = operation_of(body, given, _typed(draft, draft.results), is_differentiated=True)
+
+    def recipe(result: int) -> tracking.Recipe:
+        used = body.ancestry([result], cut.saved)
+        sources = [n for n in used if n in cut.saved or n in draft.scalars]
+        fill = launchers.filling(operation_of(body, sources, _typed(draft, [result])), padding)
+        places = list(map(given.index, sources))
+        return tracking.Recipe(
+            draft.results.index(result), log.profiled(f"{name} (recomputed)", fill), places
+        )
+
+    unsaved = (n for n in arguments if n not in cut.saved and n not in draft.scalars)
+    reached = [saving.tracked(draft, [result]) for result in draft.results]
+    plan = tracking.Tracked(
+        kernel,
+        list(map(stored.index, draft.results)),
+        padding,
+        [n for n in cut.saved if n in arguments],
+        list(map(stored.index, body.saved)),
+        {n: tracking.blank(example(draft.args[n])) for n in unsaved},
+        gradient,
+        log.profiled(f"{name} (backward)", gradient.backward),
+        [sum(1 << place for place, each in enumerate(reached) if n in each) for n in arguments],
+        *saving.shared_gradients(draft),
+        list(map(recipe, cut.consumers)),
+    )
+    return tracking.launcher(plan, f"{name} {cut.saved}")

@@ -1,0 +1,92 @@
+"""What the logger ``cudnn_act`` says about a graph, and the names of kernels in the profiler."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+import cudnn_act
+from cudnn_act.arrays.torch_internals import is_profiling
+from cudnn_act.torch.compiler.effects import OWN, PRODUCTS, Effect, call_of, effect_of
+from cudnn_act.torch.compiler.metadata import example, storage
+from cudnn_act.torch.operators import from_key
+
+#: Marks the call of a subgraph, whose own nodes the log accounts for.
+SUBGRAPH = "cudnn_act: subgraph"
+
+_LOG = logging.getLogger("cudnn_act")
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, cudnn_act))
+_RANDOM = re.compile(r"dropout|^rand|bernoulli|multinomial|normal_?$|uniform|rrelu|gumbel")
+_LOSSES = re.compile(r"loss|cross_entropy|kl_div")
+
+
+def names(nodes: Sequence[Node]) -> str:
+    return ", ".join(map(_name, nodes))
+
+
+def _name(node: Node) -> str:
+    if call := call_of(node):
+        return str(from_key(call.args[0]).__name__) if call.name == OWN else call.name
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def fused(nodes: Sequence[Node], notes: Sequence[str]) -> None:
+    if _LOG.isEnabledFor(logging.INFO):
+        _LOG.info("fused %s%s", _described(nodes), f" ({'; '.join(notes)})" * bool(notes))
+
+
+def left(nodes: Sequence[Node], reason: str, how: str = "") -> None:
+    if _LOG.isEnabledFor(logging.INFO):
+        _LOG.info("left %s%s: %s", _described(nodes) if nodes else "the whole graph", how, reason)
+
+
+def _described(nodes: Sequence[Node]) -> str:
+    """Their ops, and the last one's line in the user's code or the model's."""
+    frames = _FRAME.findall(nodes[-1].stack_trace or "")
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    return names(nodes) + (" at {}:{}".format(*own[-1]) if own else "")
+
+
+def left_if_memory_bound(node: Node) -> None:
+    """For a node that no kernel computes. Products, views and calls of subgraphs go unmentioned."""
+    if not _LOG.isEnabledFor(logging.INFO) or not node.op.startswith("call"):
+        return
+    name, value = _name(node), example(node)
+    if name in (*PRODUCTS, "einsum") or SUBGRAPH in node.meta:
+        return
+    values = value if isinstance(value, tuple | list) else [value]
+    tensors = [each for each in values if isinstance(each, torch.Tensor)]
+    if not tensors and name != "setitem":
+        return
+    if effect_of(node) is Effect.VIEW:
+        given = node.all_input_nodes[0]
+        if not isinstance(value, torch.Tensor) or storage(given) in (None, storage(node)):
+            return
+    if _RANDOM.search(name):
+        left([node], "dropout and other random numbers stay torch's")
+    elif _LOSSES.search(name):
+        left([node], "losses stay torch's")
+    elif effect_of(node) is Effect.VIEW:
+        left([node], "it copies or gathers elements, which no region does")
+    else:
+        left([node], "no region has this op")
+
+
+def profiled(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, which is an event while torch's profiler runs."""
+    event = f"cudnn_act::{name}"
+
+    def kernel(*args: object) -> object:
+        if not is_profiling():
+            return function(*args)
+        with torch.profiler.record_function(event):
+            return function(*args)
+
+    return kernel

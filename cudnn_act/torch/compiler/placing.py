@@ -1,0 +1,108 @@
+"""Where a region's results go: in which memory order, over which input, or into which padding."""
+
+from __future__ import annotations
+
+import math
+
+from torch.fx import Node
+
+from cudnn_act.arrays import numpy_arrays, torch_tensors
+from cudnn_act.arrays.base import Spec
+from cudnn_act.calls.call import dense_like
+from cudnn_act.devices.base import HOST
+from cudnn_act.support.sizes import Shape
+from cudnn_act.torch.compiler import layouts
+from cudnn_act.torch.compiler.effects import Effect, call_of
+from cudnn_act.torch.compiler.launchers import Padding
+from cudnn_act.torch.compiler.metadata import (
+    example,
+    has_strides,
+    hints,
+    laid_out_alike,
+    same_shape,
+)
+from cudnn_act.torch.compiler.regions import Region
+from cudnn_act.torch.compiler.steps import Analysis
+
+#: From this many elements on, writing over a dead input is faster than allocating.
+_WORTH_REUSING = 1 << 14
+
+
+def kernels_shape(region: Region, result: Node) -> Shape:
+    """A kernel keeps the reduced axes, with length 1."""
+    step = region.analysis.steps[result]
+    if not step.is_squeezed:
+        return hints(example(result).shape)
+    shape = hints(example(step.tensors[0]).shape)
+    return tuple(1 if axis in step.axes else n for axis, n in enumerate(shape, -len(shape)))
+
+
+def sets_order(node: Node, region: Region) -> bool:
+    """Whether results in the memory order of this input have the strides that torch's have."""
+    value = example(node)
+    dtype = torch_tensors.dtype_of(value)
+    strides = tuple(step * dtype.size for step in hints(value.stride()))
+    model = Spec(numpy_arrays.LIBRARY, HOST, dtype, hints(value.shape), strides)
+
+    def fits(result: Node) -> bool:
+        shape, step = kernels_shape(region, result), region.analysis.steps[result]
+        if value.ndim > len(shape):
+            return False
+        found = enumerate(dense_like(model, shape, dtype).strides, -len(shape))
+        kept = (n for axis, n in found if not (step.is_squeezed and axis in step.axes))
+        return has_strides(example(result), [n // dtype.size for n in kept])
+
+    is_split_otherwise = region.groups and node in region.parameters
+    return dtype.is_float and not is_split_otherwise and all(map(fits, region.results))
+
+
+def dead_input(region: Region) -> Node | None:
+    """An input that has the first result's layout, and whose memory nothing else can reach."""
+    result = example(region.results[0])
+    size = math.prod(result.shape)
+    if region.needs_gradient or (isinstance(size, int) and size < _WORTH_REUSING):
+        return None
+    if any(step.axes != (-1,) for step in region.rowwise):  # it may take several passes
+        return None
+    for node in region.tensors:
+        value = example(node)
+        fits = value.dtype is result.dtype and laid_out_alike(value, result)
+        if fits and _is_only_for(region.analysis, node, region.nodes) and sets_order(node, region):
+            return node
+    return None
+
+
+def _is_only_for(analysis: Analysis, node: Node, readers: set[Node]) -> bool:
+    others = (analysis.effects[user] for user in node.users if user not in readers)
+    if example(node).requires_grad or any(effect is not Effect.QUERY for effect in others):
+        return False
+    if node.op == "call_method" and node.target in ("view", "reshape"):
+        return _is_only_for(analysis, node.all_input_nodes[0], {node})
+    return analysis.is_fresh(node)
+
+
+def padding(region: Region) -> tuple[Node, Padding] | tuple[None, None]:
+    """If all that happens to the region's one result is constant padding: its node, and that."""
+    analysis, (result, *other_results) = region.analysis, region.results
+    pad, *other_users = result.users
+    call = call_of(pad)
+    if other_results or other_users or region.groups or not call or call.name != "pad":
+        return None, None
+    amounts, fill, value = call.argument(1, "pad"), call.argument(3, "value"), example(pad)
+    fill = 0 if fill is None else fill
+    if not (
+        call.argument(2, "mode", "constant") == "constant"
+        and isinstance(amounts, tuple | list)
+        and all(isinstance(n, int) and n >= 0 for n in amounts)
+        and isinstance(fill, int | float)
+        and analysis.epoch[pad] == analysis.epoch[result]
+        and not (analysis.is_reshaped(pad) or analysis.steps[result].is_squeezed)
+        and any(same_shape(example(node), example(result)) for node in region.tensors)
+        and 1 not in hints(value.shape)[1:]  # so that its strides tell its order
+        and layouts.has_its_real_order(pad)
+    ):
+        return None, None
+    strides = hints(value.stride())
+    order = sorted(range(value.ndim), key=lambda axis: -strides[axis])
+    margins = list(zip(amounts[::2], amounts[1::2], strict=True))
+    return pad, Padding(margins, fill, value.dtype, order)

@@ -1,0 +1,240 @@
+"""Edits of the graph that keep its meaning, and let regions grow."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from cudnn_act.torch.compiler import rowwise
+from cudnn_act.torch.compiler.effects import (
+    CASTS,
+    OWN,
+    PRODUCTS,
+    Effect,
+    NodeCall,
+    call_of,
+    effect_of,
+    is_only_read,
+    name_of,
+    rotate,
+    views_of,
+)
+from cudnn_act.torch.compiler.metadata import example, is_dense, laid_out_alike, same_shape
+from cudnn_act.torch.functions import FROM_TORCH
+
+#: These move values about, so a cast may come before them as well as after.
+_MOVES = frozenset(
+    """view reshape flatten unflatten contiguous permute transpose t movedim squeeze unsqueeze
+    expand""".split()  # noqa: SIM905
+)
+#: Marks the casts that ``autocast`` would have made. Only a product ever reads their results.
+AUTOCAST = "cudnn_act: autocast"
+
+
+def simplify(graph: Graph) -> None:
+    edits: Sequence[Callable[[Node, NodeCall], None]] = _skip_if_idle, _find_rotation, _cast_early
+    for edit in edits:
+        for node in list(graph.nodes):
+            if (call := call_of(node)) and call.args and is_dense(node):
+                edit(node, call)
+
+
+def _skip_if_idle(node: Node, call: NodeCall) -> None:
+    """Models are full of dropouts and paddings that change nothing, and each would end a region."""
+    given = call.args[0]
+    if not (isinstance(given, Node) and is_dense(given)):
+        return
+    if call.name == "dropout":
+        is_idle = call.argument(2, "training") is False or call.argument(1, "p") == 0
+    elif call.name == "pad":  # which copies, so neither tensor may be written to
+        amounts = call.argument(1, "pad")
+        is_idle = isinstance(amounts, tuple | list) and all(n == 0 for n in amounts)
+        is_idle = is_idle and laid_out_alike(example(given), example(node))
+        is_idle = is_idle and _is_private(given) and is_only_read(node)
+    else:
+        return
+    if is_idle:
+        node.replace_all_uses_with(given)
+        node.graph.erase_node(node)
+
+
+def _is_private(node: Node) -> bool:
+    """Whether it is new memory, which keeps its values and stays within the graph."""
+    if effect_of(node) is Effect.VIEW and name_of(node) in _MOVES:
+        return _is_private(node.all_input_nodes[0])
+    return effect_of(node) in (Effect.FRESH, Effect.UPDATING) and is_only_read(node)
+
+
+# Rotary embeddings
+
+
+def _find_rotation(node: Node, call: NodeCall) -> None:
+    """``cat((-x2, x1), -1)`` for halves, or ``stack((-x2, x1), -1).flatten(-2)`` for pairs."""
+    interleaved, joined = call.name == "flatten", node
+    if interleaved:
+        ends = call.argument(1, "start_dim"), call.argument(2, "end_dim", -1)
+        joined = call.args[0] if ends == (-2, -1) else node
+    if name_of(joined) not in (("stack",) if interleaved else ("cat", "concat")):
+        return
+    joining: Any = call_of(joined)
+    parts = joining.argument(0, "tensors")
+    is_last = joining.argument(1, "dim") in (-1, example(joined).ndim - 1)
+    if not (is_last and isinstance(parts, tuple | list) and len(parts) == 2):
+        return
+    if name_of(parts[0]) != "neg":
+        return
+    first, second = parts[1], parts[0].all_input_nodes[0]
+    if (x := _whole_of(first, second, interleaved)) is None:
+        return
+    between = itertools.takewhile(lambda each: each is not node, _from(parts[0]))
+    if Effect.UNKNOWN in map(effect_of, between) or not same_shape(example(x), example(node)):
+        return
+    if any(example(each).requires_grad != example(x).requires_grad for each in (node, *parts)):
+        return
+    spelled = node.all_input_nodes
+    node.op, node.target, node.args, node.kwargs = "call_function", rotate, (x, interleaved), {}
+    _erase_if_unused(spelled)
+
+
+def _whole_of(first: Node, second: Node, interleaved: bool) -> Node | None:
+    """The tensor of whose last axis these are the two halves, or the even and the odd columns."""
+    if not (name_of(first) == name_of(second) == "getitem" and first.args[0] is second.args[0]):
+        return None
+    whole: Any = first.args[0]
+    indices: Any = first.args[1], second.args[1]
+    if not same_shape(example(first), example(second)):
+        return None
+    if indices == (0, 1) and not interleaved and name_of(whole) in ("chunk", "split"):
+        cutting: Any = call_of(whole)
+        is_last = cutting.argument(2, "dim", 0) in (-1, example(first).ndim - 1)
+        return cutting.args[0] if is_last else None
+    if not is_dense(whole):
+        return None
+    one, other = (_last_slice(index, example(whole).ndim) for index in indices)
+    if one is None or other is None or one.start not in (None, 0) or other.stop is not None:
+        return None
+    if interleaved:
+        return whole if (one.stop, one.step, other.start, other.step) == (None, 2, 1, 2) else None
+    return whole if one.step is other.step is None else None
+
+
+def _last_slice(index: object, rank: int) -> slice | None:
+    """What an index takes of the last axis, if it leaves the others whole."""
+    if not (isinstance(index, tuple) and index and isinstance(last := index[-1], slice)):
+        return None
+    return last if index[:-1] in ((...,), (slice(None),) * (rank - 1)) else None
+
+
+def _from(node: Node) -> Any:
+    while True:
+        yield node
+        node = node.next
+
+
+def _erase_if_unused(nodes: Sequence[Node]) -> None:
+    """Also erase what only they use, as far as that just moves values or asks for sizes."""
+    idle = {*_MOVES, *CASTS, "getitem", "chunk", "split", "neg", "stack"}
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        is_idle = name_of(node) in idle or effect_of(node) is Effect.QUERY
+        if is_idle and not node.users and not node._erased:
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
+
+
+# Autocast
+
+
+def _cast_early(product: Node, call: NodeCall) -> None:
+    """Make the casts that autocast would make of a product's operands, right where those arise.
+
+    A region can then write the 16-bit values itself. Each product gets a cast of its own, as it
+    does from autocast, so that their gradients are added in float32.
+    """
+    dtype = example(product).dtype
+    if call.name not in PRODUCTS or call.in_place or dtype.itemsize != 2:
+        return
+    for operand in product.all_input_nodes:
+        if not is_dense(operand) or example(operand).dtype is not torch.float32:
+            continue
+        source, moves = operand, list[Node]()
+        while name_of(source) in _MOVES or _is_alias(source):
+            moves += [source] * (not _is_alias(source))
+            source = source.all_input_nodes[0]
+        if not _is_elementwise(source) or _is_exposed(source, product):
+            continue
+        narrow = source.all_input_nodes[0]
+        is_round_trip = name_of(source) in CASTS and example(narrow).dtype is dtype
+        is_round_trip = is_round_trip and len(source.users) == 1 and _is_private(narrow)
+        value = (
+            narrow if is_round_trip and _is_in_place_of(narrow, source) else _cast(source, dtype)
+        )
+        for move in reversed(moves):
+            value = _moved(move, value)
+        product.replace_input_with(operand, value)
+        _erase_if_unused([operand])
+
+
+def _is_in_place_of(given: Node, cast: Node) -> bool:
+    """Whether a cast has changed nothing but the dtype."""
+    a, b = example(given), example(cast)
+    return (a.device, a.requires_grad) == (b.device, b.requires_grad) and laid_out_alike(a, b)
+
+
+def _is_alias(node: Node) -> bool:
+    return name_of(node) in CASTS and example(node) is example(node.all_input_nodes[0])
+
+
+def _is_elementwise(node: Node) -> bool:
+    """Whether it may well end a region."""
+    call = call_of(node)
+    if call is None or not is_dense(node):
+        return False
+    return call.name in (OWN, *CASTS) or call.name in FROM_TORCH or rowwise.is_rowwise(call)
+
+
+def _is_exposed(source: Node, product: Node) -> bool:
+    """Whether anything may write to it, or change a mode, before the product reads it."""
+    between = list(itertools.takewhile(lambda each: each is not product, _from(source.next)))
+    unknown = [node for node in between if effect_of(node) is Effect.UNKNOWN]
+    if not unknown:
+        return False
+    if effect_of(source) is Effect.UNKNOWN:  # it works in place, so older views have its memory too
+        return True
+    views = set(views_of(source))
+    is_mode = (not isinstance(example(node), torch.Tensor) for node in unknown)
+    return any(is_mode) or any(views.intersection(node.all_input_nodes) for node in unknown)
+
+
+def _cast(source: Node, dtype: torch.dtype) -> Node:
+    with source.graph.inserting_after(source):
+        cast = source.graph.call_method("to", (source, dtype))
+    _describe(cast, source)
+    cast.meta[AUTOCAST] = True
+    # A question about its shape would keep the float32 tensor among the region's results.
+    source.replace_all_uses_with(cast, lambda user: name_of(user) in ("size", "dim", "numel"))
+    return cast
+
+
+def _moved(move: Node, value: Node) -> Node:
+    """The same move, of ``value``."""
+    given = move.all_input_nodes[0]
+    with move.graph.inserting_before(move):
+        copy = move.graph.node_copy(move, lambda node: value if node is given else node)
+    _describe(copy, move)
+    return copy
+
+
+def _describe(node: Node, like: Node) -> None:
+    """Give a new node its example value, and the source line and stream of an old one."""
+    target: Any = node.target
+    args: Any = map_arg(node.args, example)
+    function = getattr(torch.Tensor, target) if node.op == "call_method" else target
+    with torch.set_grad_enabled(example(like).requires_grad):
+        value = function(*args, **map_arg(node.kwargs, example))
+    node.meta = like.meta | {"example_value": value}

@@ -1,0 +1,170 @@
+"""A region's node in autograd. It saves only the values of the region's cut."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cudnn_act.arrays import torch_internals
+from cudnn_act.calls.operation import Operation
+from cudnn_act.torch.compiler.launchers import Launcher, Padding, is_frozen
+from cudnn_act.torch.compiler.recomputing import Recomputation
+
+
+class Recipe(NamedTuple):
+    """How to compute a result again."""
+
+    #: Its place among the node's results.
+    result: int
+    fill: Callable[..., object]
+    #: The places of its sources among the gradient's arguments.
+    sources: Sequence[int]
+
+
+class Tracked(NamedTuple):
+    """All that the node does. *Arguments* and *stored* are what its kernel takes and gives."""
+
+    kernel: Launcher
+    #: For each of the node's results, its place among the stored. Autocast's casts share one.
+    results: Sequence[int]
+    #: The padding that its one result has, if any.
+    padding: Padding | None
+    saved_arguments: Sequence[int]
+    saved_stored: Sequence[int]
+    #: The other tensors among the arguments, each with one value of its dtype and device.
+    unsaved: dict[int, Tensor]
+    #: Its arguments are the kernel's, and then the stored values that were saved.
+    gradient: Operation
+    #: Calls the gradient's ``backward``.
+    backward: Callable[..., Any]
+    #: For each argument, the results from which it gets a gradient, as a bit mask.
+    reaches: Sequence[int]
+    #: The arguments whose gradient is a result's dy, and those whose is an earlier argument's.
+    from_dy: dict[int, int]
+    from_argument: dict[int, int]
+    recipes: Sequence[Recipe]
+
+
+class StandIns(torch.autograd.Function):
+    """Tensors with the shapes of others and their places in autograd, but without their memory.
+
+    The gradient's kernel reads none of their values. A second derivative flows back through them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, blanks: Sequence[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple([b.expand(t.shape).detach() for b, t in zip(blanks, tensors, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *dys
+
+
+class Region(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Tracked, unsaved: list[object], *values: Any) -> tuple[Tensor, ...]:
+        stored = plan.kernel(*values)
+        results = [stored[n].detach() for n in plan.results]
+        kept = [_as_operand(stored[n], plan.padding if n == 0 else None) for n in plan.saved_stored]
+        # Autograd cannot save a tensor that was made in inference mode.
+        given = (values[n] for n in plan.saved_arguments)
+        ctx.save_for_backward(*[v.clone() if is_frozen(v) else v for v in given], *kept)
+        ctx.set_materialize_grads(False)  # None is a zero that the kernel need not read
+        ctx.plan, ctx.unsaved = plan, unsaved
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan: Tracked = ctx.plan
+        if plan.padding and dys[0] is not None:
+            dys = (plan.padding.inside(dys[0]),)
+        given = sum(1 << n for n, dy in enumerate(dys) if dy is not None)
+        wanted = [n for n, need in enumerate(ctx.needs_input_grad[2:]) if need]
+        wanted = [n for n in wanted if plan.reaches[n] & given]
+        found = {n: dys[plan.from_dy[n]] for n in wanted if n in plan.from_dy}
+        if rest := sorted({plan.from_argument.get(n, n) for n in wanted if n not in found}):
+            wrt = tuple([plan.gradient.names[n] for n in rest])
+            found.update(zip(rest, plan.backward(dys, _values(ctx), wrt), strict=True))
+        gradients: list[Tensor | None] = [None] * len(ctx.unsaved)
+        for n in wanted:
+            gradients[n] = found[n if n in found else plan.from_argument[n]]
+        return None, None, *gradients
+
+
+def _as_operand(stored: Tensor, padding: Padding | None) -> Tensor:
+    if stored.dtype is torch.uint8:
+        return stored.view(torch.bool)
+    return padding.inside(stored) if padding else stored
+
+
+def _values(ctx: Any) -> tuple[object, ...]:
+    """The arguments of the gradient's formula."""
+    values, saved, places = list(ctx.unsaved), ctx.saved_tensors, ctx.plan.saved_arguments
+    for place, tensor in zip(places, saved, strict=False):
+        values[place] = tensor
+    return (*values, *saved[len(places) :])
+
+
+_stand_ins, _region = map(torch_internals.bare_apply, (StandIns, Region))
+torch_internals.never_compile(node.backward.__code__ for node in (StandIns, Region))
+
+
+def blank(like: Tensor) -> Tensor:
+    """NaN, so that a kernel which did read a stand-in could not give a plausible gradient."""
+    return torch.full((), math.nan, device=like.device).to(like.dtype)
+
+
+def launcher(plan: Tracked, identity: str) -> Launcher:
+    """It gives the results, and then a ``Recomputation`` or None for each recipe."""
+    checksum, nothing = zlib.crc32(identity.encode()), (None,) * len(plan.recipes)
+
+    def fused_and_tracked(*values: Any) -> tuple[object, ...]:
+        marker = _marker(checksum) if torch_internals.is_checkpointing() else None
+        results = _region(plan, _without_tensors(plan, values), *values)
+        if (node := results[0].grad_fn) is None:
+            return *results, *nothing
+        if marker is not None:
+            node.metadata["marker"] = marker  # `checkpoint` only compares what is still alive
+        if not (nothing and torch_internals.may_hook_saved_tensors()):
+            return *results, *nothing
+        known = _values(node)
+        return *results, *[
+            Recomputation(fill, [known[n] for n in sources], results[result])
+            for result, fill, sources in plan.recipes
+        ]
+
+    return fused_and_tracked
+
+
+def _without_tensors(plan: Tracked, values: Sequence[Any]) -> list[object]:
+    """The numbers, a stand-in for each tensor that is not saved, and None for the others."""
+    found = list(values)
+    for n in plan.saved_arguments:
+        found[n] = None
+    tracked = []
+    for n, each in plan.unsaved.items():
+        if values[n].requires_grad:
+            tracked.append(n)
+        else:
+            found[n] = each.expand(values[n].shape)
+    if tracked:
+        made = _stand_ins([plan.unsaved[n] for n in tracked], *[values[n] for n in tracked])
+        for n, stand_in in zip(tracked, made, strict=True):
+            found[n] = stand_in
+    return found
+
+
+def _marker(checksum: int) -> Tensor:
+    """Save an empty tensor, whose shape stands for the region and its cut.
+
+    ``checkpoint`` hands each node the tensors that its second pass saves in the same place, and
+    only compares their shapes and dtypes. Should that pass run other code, as when Dynamo has given
+    up on the function, the marker makes this an error and not a wrong gradient.
+    """
+    return torch.empty(0, checksum, device="cpu", requires_grad=True).sin()
