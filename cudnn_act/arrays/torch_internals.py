@@ -8,14 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
 
 from cudnn_act.errors import BackendUnavailableError
+
+#: The function that packs a saved tensor, and the one that unpacks it.
+SavedHooks: TypeAlias = tuple[Callable[[torch.Tensor], object], Callable[[Any], torch.Tensor]]
 
 PATHS = {
     "dispatch_modes": "_C._len_torch_dispatch_stack",
@@ -46,6 +51,8 @@ PATHS = {
     "traced_code": "_guards.TracingContext.get_traced_code",
     # If a backend raises this, Dynamo runs the function eagerly, and compiles those it calls.
     "skip_frame": "_dynamo.exc.SkipFrame",
+    # If it raises this, Dynamo traces the function again.
+    "trace_again": "_dynamo.exc.TensorifyScalarRestartAnalysis",
     "reorder_graphs": "_C._dynamo.eval_frame._set_lru_cache",  # whether the last used goes first
     # What torch's own generated code calls. The public ways take twice as long or more.
     "empty_on_cpu": "_C._dynamo.guards._empty_strided_cpu",
@@ -161,19 +168,38 @@ def register_backend(backend: Callable[..., object], name: str) -> None:
     PRIVATE.register_backend(backend, name)
 
 
+def saved_hooks() -> SavedHooks | None:
+    """The innermost pair of ``saved_tensors_hooks``."""
+    hooks: SavedHooks | None = PRIVATE.saved_hooks(False)
+    return hooks
+
+
 def is_checkpointing() -> bool:
     """Whether what autograd saves now goes to ``checkpoint``, in either of its two passes."""
-    hooks = PRIVATE.saved_hooks(False)
+    hooks = saved_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def may_hook_saved_tensors() -> bool:
-    """Whether ``saved_tensors_hooks`` is allowed, and would displace nobody else's hooks."""
-    return PRIVATE.saved_hooks(False) is None and bool(PRIVATE.allows_saved_hooks())
+    """Whether ``saved_tensors_hooks`` is allowed, and of any use: ``checkpoint`` holds nothing."""
+    return bool(PRIVATE.allows_saved_hooks()) and not is_checkpointing()
 
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def ask_for_the_whole_graph() -> None:
+    """If the backend has been called for a piece of a graph under DDP, have Dynamo start over.
+
+    Dynamo cuts a graph before a bucket's first product, which parts a region from its consumers.
+    That lets gradients out of a backward pass that is compiled as a whole, and ours is not.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        splitter = frame.f_locals.get("self") if frame.f_code.co_name == "compile_fn" else None
+        if type(splitter).__name__ == "DDPOptimizer" and len(vars(splitter)["buckets"]) > 1:
+            vars(splitter).update(bucket_bytes_cap=sys.maxsize, first_bucket_cap=sys.maxsize)
+            raise PRIVATE.trace_again(restart_reason="the backend needs no cuts for DDP")
 
 
 def higher_order_name(target: Any) -> str | None:

@@ -205,11 +205,16 @@ class _Planner:
                 self._sum([n for n in alike if self._steps[n].op == "sum"])
             else:
                 self._maximum(first)
-        while self._goals:
-            shape = self._goals[0][1].shape
+        while self._goals:  # the statistics first, so that a larger pass can read them
+            shape = min((goal.shape for _, goal in self._goals), key=math.prod)
             goals = _take(self._goals, [goal.shape == shape for _, goal in self._goals])
             self._elementwise(shape, [n for n, _ in goals], [goal.operand for _, goal in goals])
+            self._stored |= {n: goal.operand for n, goal in goals if self._is_exact(goal.operand)}
         return self._commands
+
+    def _is_exact(self, target: Operand) -> bool:
+        """Whether it is an array of the call's own, which holds values as they were computed."""
+        return target.slot >= len(self._call.names) and target.dtype == self._call.precision.name
 
     def _pending(self, without: Iterable[int] = ()) -> list[int]:
         """The collectives that the goals still need, looking no further than those ``without``."""
@@ -232,7 +237,9 @@ class _Planner:
         shape, axes = self._extents[position]
         if self._steps[position].op in ROTATIONS and not self._has_room([position]):
             return None
-        if all(size == 1 or axis in axes for axis, size in enumerate(shape) if axis > axes[0]):
+        rest = (size == 1 or axis in axes for axis, size in enumerate(shape) if axis > axes[0])
+        is_fixed = self._call.trace.graph.has_fixed_order or self._steps[position].op in ROTATIONS
+        if is_fixed and all(rest):
             return list(axes)
         _, inputs = self._part(self._steps[position].args)
         if not inputs:

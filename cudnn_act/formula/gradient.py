@@ -45,7 +45,7 @@ from cudnn_act.formula.monomials import Factor, Monomial, power_of
 from cudnn_act.formula.nodes import Alias, Cast, Const, Derivative, Opaque, Shortenable, Transparent
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import ROTATIONS, Kind
-from cudnn_act.formula.reductions import Spans, is_statistic, largest, ties, total
+from cudnn_act.formula.reductions import Spans, is_statistic, ties, total
 
 NO_GRADIENT = (
     "quantize has no gradient; for a straight-through one, wrap it and dequantize in "
@@ -307,13 +307,14 @@ def _of_one_shape(flows: list[_Flow], node: Value, spans: Spans) -> list[_Flow]:
 
 
 def _summed(flow: _Flow, axes: frozenset[int], spans: Spans) -> _Flow:
-    """A total is live if any of its terms is."""
+    """A total is live if any of its terms is. Counting those takes no pass of its own."""
     if not axes:
         return flow
     ordered, live = tuple(sorted(axes)), flow.live
     if live is None or not spans.of(live) & axes:
         return _Flow(total(flow.value, ordered), live)
-    return _Flow(total(flow.settled(), ordered), largest(where(live, 1.0, 0.0), ordered) > 0)
+    is_live = total(where(live, 1.0, 0.0), ordered) > 0 if current().masks_totals else None
+    return _Flow(total(flow.settled(), ordered), is_live)
 
 
 def _plain_sum(terms: list[Value]) -> Value:

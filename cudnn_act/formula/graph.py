@@ -135,6 +135,12 @@ class Graph:
         self.reduces = False
         #: Whether an int8 array may be a condition, which is what pyopencl's comparisons give.
         self.int8_conditions = False
+        #: Whether a row whose gradient is switched off everywhere gets exactly 0, even if its
+        #: statistics are not finite. That takes one more sum.
+        self.masks_totals = True
+        #: Whether a sum over the last axes has its one order of addition, even at the price of a
+        #: copy of arrays that are not contiguous along them.
+        self.has_fixed_order = True
         #: Each value that was laid along channels or halved, with what became of it.
         self.moved: list[tuple[Value, Value]] = []
         #: The built-in ops that stay one node each, for a framework that has its own.

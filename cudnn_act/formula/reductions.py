@@ -111,6 +111,7 @@ class Spans:
         self, of_leaf: Mapping[int, frozenset[int]], seeds: Iterable[tuple[Value, Value]]
     ) -> None:
         self._graph, self._of_leaf = current(), dict(of_leaf)
+        self._gone: dict[int, frozenset[int]] = {}
         for result, dy in seeds:
             self._of_leaf |= dict.fromkeys(members(dy.leaves), self.of(result))
 
@@ -140,5 +141,10 @@ class Spans:
 
     def reduced_in(self, value: Value) -> frozenset[int]:
         """The axes that a value lacks because a reduction has removed them."""
-        found = filter(None, map(self._graph.across, members(value.leaves)))
-        return frozenset().union(*(across.axes for across in found)) - self.of(value)
+        return self._reduced(value.leaves) - self.of(value)
+
+    def _reduced(self, leaves: int) -> frozenset[int]:
+        for leaf in members(leaves):
+            if leaf not in self._gone and (across := self._graph.across(leaf)):
+                self._gone[leaf] = self._reduced(across.operand).union(across.axes)
+        return frozenset().union(*(self._gone.get(leaf, ()) for leaf in members(leaves)))

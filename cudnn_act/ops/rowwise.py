@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 from cudnn_act.formula import conversions, elementary
 from cudnn_act.formula.arithmetic import at_most
 from cudnn_act.formula.channels import over
@@ -143,17 +146,22 @@ def rms_norm(
     return affine(x * real(rsqrt(reduce_mean(x * x, axis) + eps)), x, weight, None, axis)
 
 
-def rough_mean(x: Value, axes: Axes) -> Value:
+def _mean(x: Value, stages: Sequence[Axes]) -> Value:
+    """The mean over some axes, then that of those means over others, and so on."""
+    return functools.reduce(lambda value, axes: real(reduce_mean(value, axes)), stages, x)
+
+
+def rough_mean(x: Value, *stages: Axes) -> Value:
     """Rounding a large mean can lose much of the spread. ``mean_about`` gives what it has lost."""
-    return real(stop_gradient(reduce_mean(x, axes)))
+    return real(stop_gradient(_mean(x, stages)))
 
 
-def mean_about(x: Value, rough: Value, axes: Axes) -> Value:
-    return real(reduce_mean(x - rough, axes))
+def mean_about(x: Value, rough: Value, *stages: Axes) -> Value:
+    return _mean(x - rough, stages)
 
 
-def variance_about(x: Value, rough: Value, missed: Value, axes: Axes) -> Value:
-    variance = reduce_mean((x - rough) * (x - rough), axes) - missed * missed
+def variance_about(x: Value, rough: Value, missed: Value, *stages: Axes) -> Value:
+    variance = _mean((x - rough) * (x - rough), stages) - missed * missed
     return differentiated_as(where(variance < 0, 0.0, variance), variance)
 
 

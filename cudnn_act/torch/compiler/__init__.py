@@ -43,6 +43,7 @@ def backend(
                 f"recompute, each True or False; got {option}={value!r}"
             )
     chosen = rewriting.Options(**cast("Mapping[str, bool]", options or {}))
+    torch_internals.ask_for_the_whole_graph()
     if mode is not None:
         _warn_of(mode)
     # Checkpointing calls a function twice, and both calls must save the same tensors. So equal

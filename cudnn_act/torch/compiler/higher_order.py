@@ -28,7 +28,7 @@ from cudnn_act.torch.compiler.metadata import example
 Function: TypeAlias = Callable[..., Any]
 
 #: These run as they are. Either eager mode calls the very same op, as it does for `flex_attention`,
-#: or the op only calls the function that it stands for. Their bodies are left alone too.
+#: or the op only calls the function that it stands for.
 _AS_IN_EAGER_MODE = frozenset(
     """associative_scan auto_functionalized auto_functionalized_v2 call_torchbind cond
     custom_function_call dynamo_bypassing_wrapper executorch_call_delegate _export_tracepoint
@@ -38,6 +38,9 @@ _AS_IN_EAGER_MODE = frozenset(
     while_loop_stack_output with_effects wrap wrap_with_autocast
     wrap_with_set_grad_enabled""".split()  # noqa: SIM905
 )
+#: Of those, the ones that only call their bodies, and that do so unless autograd is at work.
+_CALLING = "hints_wrapper", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled"
+_CALLING_WITHOUT_AUTOGRAD = "cond", "while_loop"
 
 
 class _Scope(NamedTuple):
@@ -80,6 +83,11 @@ def replaced(
             _call(node, _branching(node, scope), (node.args[0], *operands))
         elif name not in _AS_IN_EAGER_MODE and not torch_internals.has_eager_form(node.target):
             raise _refusal(node, f"torch's higher-order op {name}")
+        elif name in _CALLING or (name in _CALLING_WITHOUT_AUTOGRAD and not _is_tracked(node)):
+            _fuse_bodies(node, scope)
+        elif bodies:
+            log.left([node], "torch traces or interprets its subgraphs itself")
+            node.meta[log.SUBGRAPH] = True
         for unused in (each for each in bodies if not each.users):
             graph.erase_node(unused)
     return graph, state
@@ -178,6 +186,27 @@ def _nested(node: Node, scope: _Scope) -> Function:
         return block(*values)
 
     return nested
+
+
+def _is_tracked(node: Node) -> bool:
+    return any(getattr(example(each), "requires_grad", False) for each in node.all_input_nodes)
+
+
+def _fuse_bodies(node: Node, scope: _Scope) -> None:
+    """The op stays, and gets fused functions in place of its graphs."""
+    op: Any = node.target
+    bodies = {
+        n: body for n, v in enumerate(node.args) if isinstance(v, Node) and (body := _body(v))
+    }
+    fused = {n: _runnable(body, (), scope) for n, body in bodies.items()}
+
+    def with_fused_bodies(*args: object, **kwargs: object) -> object:
+        chosen = bodies if torch_internals.is_transformed() else fused
+        return op(*[chosen.get(n, value) for n, value in enumerate(args)], **kwargs)
+
+    kwargs = node.kwargs
+    _call(node, with_fused_bodies, [None if n in fused else v for n, v in enumerate(node.args)])
+    node.kwargs = kwargs
 
 
 def _branching(node: Node, scope: _Scope) -> Function:

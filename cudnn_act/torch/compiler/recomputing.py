@@ -1,50 +1,94 @@
 """Dropping a region's result when a later op saves it, and computing it again for that op.
 
 The later op runs under saved-tensor hooks, which keep a ``Recomputation`` in place of the tensor.
-Only the innermost hooks apply. So where the user has hooks of their own, as checkpointing and
-offloading do, nothing is dropped and those get every tensor.
+Only the innermost hooks apply, and they bypass autograd's version check. So ours hand all other
+tensors on to the user's hooks, or else check their versions.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.arrays.torch_internals import SavedHooks
 
 
-class _Kept(NamedTuple):
-    """A tensor with the version check that autograd leaves out under hooks."""
+class Kept(NamedTuple):
+    """A tensor as autograd saves it without hooks."""
 
     tensor: Tensor
     version: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> _Kept:
+    def of(cls, tensor: Tensor) -> Kept:
         # A result that held its own node would be a cycle, which frees nothing.
         return cls(tensor if tensor.is_leaf else tensor.detach(), torch_internals.writes_to(tensor))
 
     def unpack(self) -> Tensor:
-        tensor, version = self
-        if (now := torch_internals.writes_to(tensor)) != version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
-                f"version {now}; expected version {version} instead"
-            )
+        return _unchanged(self.tensor, self.version)
+
+    def peek(self) -> Tensor:
+        return self.unpack()
+
+
+class Hooked:
+    """A tensor that a region has saved through the user's hooks.
+
+    A recomputation needs it before the region's own node does. Some hooks fetch it from far away,
+    and some only once, so it is kept from the one use to the other.
+    """
+
+    def __init__(self, tensor: Tensor, hooks: SavedHooks) -> None:
+        self._memory = weakref.ref(tensor.untyped_storage())
+        self._version = torch_internals.writes_to(tensor)
+        self._packed, self._unpack = hooks[0](tensor), hooks[1]
+        self._fetched: Tensor | None = None
+
+    def peek(self) -> Tensor:
+        if (tensor := self._fetched) is None:
+            tensor = self._fetched = self._unpack(self._packed)
+        # The hooks may have kept the tensor itself, and torch might not have saved it at all.
+        is_original = tensor.untyped_storage() is self._memory()
+        is_written = is_original and torch_internals.writes_to(tensor) > self._version
+        return _unchanged(tensor, self._version) if is_written else tensor
+
+    def unpack(self) -> Tensor:
+        tensor, self._fetched = self.peek(), None
         return tensor
 
 
+class _HandedOn(NamedTuple):
+    packed: object
+    hook: Callable[[Any], Tensor]
+
+    def unpack(self) -> Tensor:
+        return self.hook(self.packed)
+
+
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    if (now := torch_internals.writes_to(tensor)) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
+            f"version {now}; expected version {version} instead"
+        )
+    return tensor
+
+
 class Recomputation:
-    """``fill(out, *sources)`` writes the values of ``result``. All its consumers share one call."""
+    """``fill(out, *sources)`` writes the values of ``result``. All its consumers share one call.
+
+    A source is a number, or a tensor that is ``Kept`` or ``Hooked``.
+    """
 
     def __init__(self, fill: Callable[..., object], sources: Sequence[object], result: Tensor):
-        self._fill = fill
-        self._sources = [_Kept.of(v) if isinstance(v, Tensor) else v for v in sources]
+        self._fill, self._sources = fill, sources
         self._memory = weakref.ref(result.untyped_storage())
         self._layout = result.shape, result.stride(), result.dtype, result.device
         self._cached: Tensor | None = None
@@ -58,8 +102,8 @@ class Recomputation:
         return _Dropped(self, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def result(self) -> Tensor:
-        values = [each.unpack() if type(each) is _Kept else each for each in self._sources]
         if (result := self._cached) is None:
+            values = [v.peek() if isinstance(v, Kept | Hooked) else v for v in self._sources]
             shape, strides, dtype, device = self._layout
             result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             with torch.no_grad():
@@ -81,11 +125,24 @@ class _Dropped(NamedTuple):
         return self.recomputation.result().as_strided(self.shape, self.strides, self.offset)
 
 
-def _unpack(packed: _Kept | _Dropped) -> Tensor:
+_Packed: TypeAlias = Kept | Hooked | _HandedOn | _Dropped
+
+
+def _unpack(packed: _Packed) -> Tensor:
     return packed.unpack()
 
 
 torch_internals.never_compile([_unpack.__code__])
+
+
+def noting(hooks: SavedHooks, saved: list[Hooked]) -> saved_tensors_hooks:
+    """A context in which tensors are saved through ``hooks``, and are added to ``saved``."""
+
+    def pack(tensor: Tensor) -> Hooked:
+        saved.append(Hooked(tensor, hooks))
+        return saved[-1]
+
+    return saved_tensors_hooks(pack, _unpack)
 
 
 def dropping(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,15 +151,16 @@ def dropping(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(given: Sequence[Recomputation | None], /, *args: object, **kwargs: object) -> object:
         if not (any(given) and torch_internals.may_hook_saved_tensors()):
             return function(*args, **kwargs)
+        hooks = torch_internals.saved_hooks()
 
-        def pack(tensor: Tensor) -> _Kept | _Dropped:
+        def pack(tensor: Tensor) -> _Packed:
             if type(tensor) is Tensor and tensor.layout is torch.strided:
                 for each in given:
                     if dropped := each and each.pack(tensor):
                         return dropped
-            return _Kept.of(tensor)
+            return _HandedOn(hooks[0](tensor), hooks[1]) if hooks else Kept.of(tensor)
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+        with saved_tensors_hooks(pack, _unpack):
             return function(*args, **kwargs)
 
     call.__name__ = f"{function.__name__}_dropping_its_input"

@@ -91,7 +91,10 @@ class RegionFormula(Definition):
         self.is_exportable = not (is_differentiated and body.saved)
 
     def inline(self, values: Sequence[Any]) -> object:
-        body, current().dtype = self._body, self._body.dtype
+        body, graph = self._body, current()
+        graph.dtype, graph.masks_totals = body.dtype, False  # torch does not mask them either
+        # A norm over channels saves its statistics, so their bits need never be made again.
+        graph.has_fixed_order = all(each.name != "gain" for each in body.statements.values())
         # torch takes a condition for 0 or 1, which our ops only do if it is not an argument.
         known = {
             number: ~~value if value.kind is Kind.TRUTH else value

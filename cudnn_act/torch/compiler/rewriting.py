@@ -69,7 +69,8 @@ def plan(graph: Graph, inputs: Inputs, options: Options) -> list[Replacement]:
         return []
     simplify(graph)
     analysis = Analysis(graph, inputs.checked)
-    memory = saving.Memory(analysis, inputs.state, inputs.borrowed)
+    returned = graph.output_node().all_input_nodes
+    memory = saving.Memory(analysis, inputs.state, [*inputs.borrowed, *returned])
     found = list(_Planner(memory, options).plan(regions(analysis, list(analysis.steps.values()))))
 
     def dropping(each: Replacement) -> Replacement:
@@ -106,9 +107,7 @@ class _Planner:
     def _replacement(self, region: Region) -> Replacement | str:
         pad, padding = placing.padding(region)
         results = [pad] if pad else region.results
-        is_consumed = region.needs_gradient and any(
-            any(self._memory.consumers(node)) for node in results
-        )
+        is_consumed = region.needs_gradient and any(map(self._memory.consumers, results))
         if cost_model.least_elements(region, is_consumed, bool(pad)) == math.inf:
             return _NO_GAIN
         reused = None if pad else placing.dead_input(region)

@@ -17,7 +17,7 @@ from cudnn_act import ops
 from cudnn_act.formula.arithmetic import at_least
 from cudnn_act.formula.channels import over
 from cudnn_act.formula.gradient import differentiated_as
-from cudnn_act.formula.graph import Value, alias, real
+from cudnn_act.formula.graph import Value, alias, fma, real
 from cudnn_act.formula.reductions import Axes, count, rotated, total
 from cudnn_act.ops import rowwise
 from cudnn_act.torch.compiler.effects import NodeCall
@@ -67,6 +67,14 @@ def _unbiased(variance: Value, x: Value, axes: Axes, correction: float) -> Value
     return variance * (count(x, axes) / at_least(count(x, axes) - correction, 0.0))
 
 
+def _gain(scale: Value, weight: Value | None, x: Value, channels: Axes) -> Value:
+    return scale if weight is None else scale * over(weight, x, channels, "weight")
+
+
+def _offset(missed: Value, gain: Value, bias: Value | None, x: Value, channels: Axes) -> Value:
+    return fma(-missed, gain, 0.0 if bias is None else over(bias, x, channels, "bias"))
+
+
 def _moving_average(running: Value, new: Value, x: Value, axes: Axes, momentum: Value) -> Value:
     return momentum * new + (1 - real(momentum)) * over(running, x, axes, "running statistic")
 
@@ -90,6 +98,9 @@ ROWS: dict[str, Row] = {
     "unbiased": _statistic(_unbiased),
     "standardised": Row(rowwise.standardised),
     "affine": Row(lambda y, weight, bias, axes: rowwise.affine(y, y, weight, bias, axes)),
+    "gain": _statistic(_gain, Saves.INPUTS),
+    "offset": _statistic(_offset, Saves.INPUTS),
+    "scaled_about": Row(lambda x, rough, gain, offset: fma(x - rough, gain, offset)),
     "moving_average": Row(_moving_average),
 } | FROM_TORCH
 
@@ -101,11 +112,11 @@ def _one(name: str) -> Callable[..., Any]:
     return lambda emit, *args: emit(name, *args)
 
 
-def _moments(emit: Emit, x: object, axes: Axes) -> tuple[Any, Any, Any]:
+def _moments(emit: Emit, x: object, *stages: Axes) -> tuple[Any, Any, Any]:
     """The mean as a sum of two values, and the variance."""
-    rough = emit("rough_mean", x, axes)
-    missed = emit("mean_about", x, rough, axes)
-    return rough, missed, emit("variance_about", x, rough, missed, axes)
+    rough = emit("rough_mean", x, *stages)
+    missed = emit("mean_about", x, rough, *stages)
+    return rough, missed, emit("variance_about", x, rough, missed, *stages)
 
 
 def _write_variance(emit: Emit, x: object, axes: Axes, correction: object) -> Any:
@@ -118,7 +129,15 @@ def _write_rms_norm(emit: Emit, x: object, axes: Axes, weight: object, eps: obje
     return y if weight is None else emit("affine", y, weight, None, axes)
 
 
-def _write_norm(
+def _write_layer_norm(
+    emit: Emit, x: object, axes: Axes, weight: object, bias: object, eps: object
+) -> Any:
+    rough, missed, variance = _moments(emit, x, axes)
+    y = emit("standardised", x, rough, missed, emit("rsqrt", emit("add", variance, eps)))
+    return y if weight is bias is None else emit("affine", y, weight, bias, axes)
+
+
+def _write_channel_norm(
     emit: Emit,
     x: object,
     axes: Axes,
@@ -129,14 +148,20 @@ def _write_norm(
     momentum: object = None,
     *running: object,
 ) -> Any:
-    """The weights and the running statistics lie along ``channels``."""
-    rough, missed, variance = _moments(emit, x, axes)
+    """The weights and the running statistics lie along ``channels``.
+
+    The weights are folded into the statistics. The gradient then takes two sums for each channel,
+    from which all else follows. A group's moments are likewise made of those of its channels.
+    """
+    within = tuple(axis for axis in axes if axis not in channels)
+    across = tuple(axis for axis in axes if axis in channels)
+    rough, missed, variance = _moments(emit, x, *filter(None, (within, across)))
     if running:
         news = emit("add", rough, missed), emit("unbiased", variance, x, axes, 1)
         for old, new in zip(running, news, strict=True):
             emit("moving_average", old, new, x, channels, momentum)
-    y = emit("standardised", x, rough, missed, emit("rsqrt", emit("add", variance, eps)))
-    return y if weight is bias is None else emit("affine", y, weight, bias, channels)
+    gain = emit("gain", emit("rsqrt", emit("add", variance, eps)), weight, x, channels)
+    return emit("scaled_about", x, rough, gain, emit("offset", missed, gain, bias, x, channels))
 
 
 # The calls. Each of these has the parameters of torch's function, or raises a TypeError.
@@ -199,12 +224,12 @@ def _default_eps(dtype: torch.dtype, device: torch.device) -> float:
     return torch.finfo(torch.float32 if is_wide else dtype).eps
 
 
-def _norm(
+def _channel_norm(
     input: Node, axes: Axes, channels: Axes, weight: Node | None, bias: Node | None, *rest: Any
 ) -> Rowwise:
     running: tuple[Node, ...] = rest[2:]
     args, parameters = (input, axes, channels, weight, bias, *rest), _nodes(weight, bias, *running)
-    return Rowwise(axes, _write_norm, args, parameters=parameters, running=running)
+    return Rowwise(axes, _write_channel_norm, args, parameters=parameters, running=running)
 
 
 def _layer_norm(
@@ -215,7 +240,8 @@ def _layer_norm(
     eps: object = 1e-5,
 ) -> Rowwise:
     axes = _last(len(normalized_shape))
-    return _norm(input, axes, axes, weight, bias, eps)
+    args = input, axes, weight, bias, eps
+    return Rowwise(axes, _write_layer_norm, args, parameters=_nodes(weight, bias))
 
 
 def _group_norm(
@@ -228,7 +254,7 @@ def _group_norm(
     if type(num_groups) is not int:
         raise TypeError
     rank = example(input).ndim
-    found = _norm(input, _last(rank - 1), (-rank, 1 - rank), weight, bias, eps)
+    found = _channel_norm(input, _last(rank - 1), (-rank, 1 - rank), weight, bias, eps)
     return found._replace(groups=num_groups)
 
 
@@ -245,7 +271,7 @@ def _instance_norm(
     rank = example(input).ndim
     if running_mean or running_var or use_input_stats is not True or rank < 3:
         raise TypeError
-    return _norm(input, _last(rank - 2), (1 - rank,), weight, bias, eps)
+    return _channel_norm(input, _last(rank - 2), (1 - rank,), weight, bias, eps)
 
 
 def _batch_norm(
@@ -262,7 +288,7 @@ def _batch_norm(
     if training is not True or len(running) == 1:
         raise TypeError
     axes = (-rank, *_last(rank - 2))
-    return _norm(input, axes, (1 - rank,), weight, bias, eps, momentum, *running)
+    return _channel_norm(input, axes, (1 - rank,), weight, bias, eps, momentum, *running)
 
 
 _CALLS: dict[str, Callable[..., Rowwise]] = {

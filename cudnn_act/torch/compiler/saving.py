@@ -9,6 +9,7 @@ region never holds much more than torch would, and a result that lies beyond the
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -50,8 +51,8 @@ class Cut(NamedTuple):
 class Memory:
     """What a graph holds for its backward pass in any case, as far as it has been planned.
 
-    ``state`` are the inputs that are parameters or buffers. ``borrowed`` are inputs that unseen
-    code may overwrite, and that a region therefore only saves if torch does.
+    ``state`` are the inputs that are parameters or buffers. ``borrowed`` are tensors that unseen
+    code may overwrite, such as the graph's results. A region only saves those if torch does.
     """
 
     def __init__(self, analysis: Analysis, state: Collection[Node], borrowed: Collection[Node]):
@@ -59,13 +60,14 @@ class Memory:
         self.state, self.borrowed = set(map(storage, state)), set(map(storage, borrowed))
         #: The storages that regions save, and those that they recompute.
         self.saved, self.recomputed = set[object](), set[object]()
+        self.consumers = functools.cache(lambda node: list(self._consumers(node)))
 
     def is_held(self, node: Node) -> bool:
         memory = storage(node)
-        is_consumed = memory not in self.recomputed and any(self.consumers(node))
+        is_consumed = memory not in self.recomputed and bool(self.consumers(node))
         return memory in self.state or memory in self.saved or is_consumed
 
-    def consumers(self, node: Node) -> Iterator[Node]:
+    def _consumers(self, node: Node) -> Iterator[Node]:
         """The products and poolings that save its memory."""
         for view, user in self._uses(node):
             call = call_of(user)
@@ -106,17 +108,17 @@ def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut | str:
     consumers: dict[int, list[Node]] = {}
     for number, node in zip(draft.results, results, strict=True):
         is_saved = number in needs or analysis.steps[draft.nodes[number]].saves_result
-        own, size = list(memory.consumers(node)), elements(node) * example(node).itemsize
+        own, size = memory.consumers(node), elements(node) * example(node).itemsize
         if analysis.may_be_overwritten(node, region.last):
             if is_saved:  # torch's gradient would see the write, or fail
                 return f"its gradient would need {node.name}, which may be overwritten"
             prices[number] = _FORBIDDEN
         elif memory.is_saved_by_a_step(node, region.nodes) or (own and not is_only_read(node)):
             prices[number] = 0
-        elif own or is_saved or is_only_read(node):
+        elif own or is_saved or storage(node) not in memory.borrowed:
             prices[number] = min(prices[number], _RESULT * size)
             consumers.setdefault(number, []).extend(own)
-        else:  # whoever gets it is free to overwrite it
+        else:
             prices[number] = _FORBIDDEN
     consumers = {n: nodes for n, nodes in consumers.items() if nodes and prices[n]}
     chosen = _minimum_cut(draft, memory, prices, needs | consumers.keys())

@@ -13,7 +13,7 @@ from torch import Tensor
 from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.operation import Operation
 from cudnn_act.torch.compiler.launchers import Launcher, Padding, is_frozen
-from cudnn_act.torch.compiler.recomputing import Recomputation
+from cudnn_act.torch.compiler.recomputing import Kept, Recomputation, noting
 
 
 class Recipe(NamedTuple):
@@ -90,7 +90,9 @@ class Region(torch.autograd.Function):
         found = {n: dys[plan.from_dy[n]] for n in wanted if n in plan.from_dy}
         if rest := sorted({plan.from_argument.get(n, n) for n in wanted if n not in found}):
             wrt = tuple([plan.gradient.names[n] for n in rest])
-            found.update(zip(rest, plan.backward(dys, _values(ctx), wrt), strict=True))
+            found.update(
+                zip(rest, plan.backward(dys, _values(ctx, ctx.saved_tensors), wrt), strict=True)
+            )
         gradients: list[Tensor | None] = [None] * len(ctx.unsaved)
         for n in wanted:
             gradients[n] = found[n if n in found else plan.from_argument[n]]
@@ -103,9 +105,9 @@ def _as_operand(stored: Tensor, padding: Padding | None) -> Tensor:
     return padding.inside(stored) if padding else stored
 
 
-def _values(ctx: Any) -> tuple[object, ...]:
+def _values(ctx: Any, saved: Sequence[object]) -> tuple[object, ...]:
     """The arguments of the gradient's formula."""
-    values, saved, places = list(ctx.unsaved), ctx.saved_tensors, ctx.plan.saved_arguments
+    values, places = list(ctx.unsaved), ctx.plan.saved_arguments
     for place, tensor in zip(places, saved, strict=False):
         values[place] = tensor
     return (*values, *saved[len(places) :])
@@ -125,15 +127,22 @@ def launcher(plan: Tracked, identity: str) -> Launcher:
     checksum, nothing = zlib.crc32(identity.encode()), (None,) * len(plan.recipes)
 
     def fused_and_tracked(*values: Any) -> tuple[object, ...]:
-        marker = _marker(checksum) if torch_internals.is_checkpointing() else None
-        results = _region(plan, _without_tensors(plan, values), *values)
-        if (node := results[0].grad_fn) is None:
+        unsaved, hooks = _without_tensors(plan, values), torch_internals.saved_hooks()
+        saved: list[Any] = []
+        if hooks is None:
+            results = _region(plan, unsaved, *values)
+            if nothing and (node := results[0].grad_fn):
+                saved = list(map(Kept.of, node.saved_tensors))
+        elif torch_internals.is_checkpointing():
+            marker, results = _marker(checksum), _region(plan, unsaved, *values)
+            if node := results[0].grad_fn:
+                node.metadata["marker"] = marker  # `checkpoint` only compares what is still alive
+        else:
+            with noting(hooks, saved):
+                results = _region(plan, unsaved, *values)
+        if not (nothing and saved):
             return *results, *nothing
-        if marker is not None:
-            node.metadata["marker"] = marker  # `checkpoint` only compares what is still alive
-        if not (nothing and torch_internals.may_hook_saved_tensors()):
-            return *results, *nothing
-        known = _values(node)
+        known = _values(results[0].grad_fn, saved)
         return *results, *[
             Recomputation(fill, [known[n] for n in sources], results[result])
             for result, fill, sources in plan.recipes

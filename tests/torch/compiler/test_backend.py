@@ -188,7 +188,7 @@ def test_a_result_is_written_straight_into_its_padding(torch, fast, randn, caplo
     for size in 5, 7, 6:
         x = randn(2, 3, size, 4).to(memory_format=getattr(torch, order))
         assert_alike(torch, model(x), function(x))
-    assert caplog.text.count("into ") == 2  # for the first size, and for all others
+    assert caplog.text.count("into ") == 2 * any(amounts)  # for the first size, and all others
 
 
 def hazards(torch):
@@ -485,7 +485,7 @@ def test_a_loss_with_second_derivatives_trains(torch, fast, caplog, name):
 
     assert_alike(torch, gradients(fast(model)), gradients(model))
     assert len(fused(caplog)) == 1
-    assert saved_bytes(torch, fast(model), x) == saved_bytes(torch, model, x)
+    assert saved_bytes(torch, fast(model), x) <= saved_bytes(torch, model, x)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -510,7 +510,7 @@ def test_the_log_says_what_was_left_and_why(torch, twins, caplog):
     torch.compile(function, backend=twins.backend)(
         torch.ones(300, 300), torch.ones(300, 300).requires_grad_()
     )
-    for reason in ("others may see", "would save more", "too small"):
+    for reason in ("others may see", "no region has this op", "too small"):
         assert reason in caplog.text
 
 

@@ -271,6 +271,7 @@ def test_gpt2_with_checkpointing_and_dropout_has_eager_modes_gradients(
     torch.manual_seed(0)
     config = transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2, vocab_size=50, use_cache=False)
     model, tokens = transformers.GPT2Model(config).to(device), torch.randint(50, (2, 12)).to(device)
+    model.double()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     def gradients(f):

@@ -180,6 +180,7 @@ def programs(torch):
 def test_a_higher_order_op_has_eager_modes_derivatives(torch, fast, need, name):
     need("torch._higher_order_ops.wrap")
     function, x = programs(torch)[name], torch.linspace(-1, 2, 8).requires_grad_()
+    x = x if name == "flex_attention" else x.detach().double().requires_grad_()
     orders = 1 if name == "cond on a tensor" else 2  # as many as eager mode has
     compiled = fast(function, dynamic=name == "cond on a size", fullgraph="in place" not in name)
     want = derivatives(torch, function, x, orders)

@@ -50,7 +50,7 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "trains", "casts"), CASES)
 def test_a_model_infers_and_trains(torch, need, fast, caplog, device, name, trains, casts):
-    check_model(torch, need, caplog, device, device.type, name, trains, casts)
+    check_model(torch, need, caplog, device, name, trains, casts)
 
 
 @pytest.mark.parametrize(("name", "trains", "casts"), CASES)
@@ -59,10 +59,10 @@ def test_a_cpu_rehearses_that_with_cudas_costs(
 ):
     table = need("cudnn_act.torch.compiler.cost_model").COSTS
     monkeypatch.setitem(table, "cpu", table["cuda"])
-    check_model(torch, need, caplog, torch.device("cpu"), "cuda", name, trains, casts)
+    check_model(torch, need, caplog, torch.device("cpu"), name, trains, casts)
 
 
-def check_model(torch, need, caplog, device, costs, name, trains, casts):
+def check_model(torch, need, caplog, device, name, trains, casts):
     model, given = architecture(torch, need("transformers"), name)
     model, given = model.to(device).train(trains), given.to(device)
 
@@ -89,10 +89,7 @@ def check_model(torch, need, caplog, device, costs, name, trains, casts):
     assert (found - exact).norm() <= (
         1.5 * (eager - exact).norm() if casts else 1e-4 * exact.norm()
     )
-    # A training ResNet's ReLUs save their results. On a GPU, a lone GELU spares no pass.
-    has_none = (name, trains) == ("resnet", True)
-    has_none |= costs == "cuda" and name in ("convnext", "wav2vec2")
-    assert bool(fused(caplog)) != has_none
+    assert fused(caplog)
     if trains:
         with torch.autocast(device.type, torch.bfloat16, casts):
             assert saved_bytes(torch, compiled, given) <= saved_bytes(torch, model, given)

@@ -1,0 +1,369 @@
+"""What regions save, and results that are dropped and computed again."""
+
+import contextlib
+import copy
+import functools
+import gc
+import weakref
+
+import pytest
+
+from testkit.helpers import python
+from tests.torch.compiler.test_backend import assert_alike, calls_of_every_row, fused, kinks
+from tests.torch.test_modules import saved_by
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def sizes_saved(torch, f, *args):
+    """In bytes for each element of the first argument, apart from small tensors."""
+    saved = {t.untyped_storage().data_ptr(): t for t in saved_by(torch, f, *args)[1]}
+    return sorted(t.itemsize for t in saved.values() if t.numel() == args[0].numel())
+
+
+def cuts(torch):
+    return {
+        "nothing": (lambda a, b, c: a + b * 2 - c / 3, []),
+        "a result": (lambda a, b, c: (a + b + c).relu(), [4]),
+        "a sum": (lambda a, b, c: (a + b + c).sin() * 2, [4]),
+        "a narrow value": (lambda a, b, c: (a + b).bfloat16().sin().float() + c, [2]),
+        "an input": (lambda a, b, c: a.sin().cos() * a + b + c, [4]),
+        "a condition": (lambda a, b, c: torch.where(a * b > c, a + b, c * 2), [1]),
+        "a softmax": (lambda a, b, c: (a + b * 2 + c).softmax(-1), [4]),
+        "a norm's input": (lambda a, b, c: torch.nn.functional.layer_norm(a + b + c, (8,)), [4]),
+    }
+
+
+@pytest.mark.parametrize("name", cuts(None))
+def test_a_region_saves_its_cheapest_cut(torch, fast, randn, caplog, name):
+    (function, want), args = cuts(torch)[name], [randn(5, 8, grad=True) for _ in range(3)]
+    compiled = fast(function, options={"eager_rounding": True})
+    assert sizes_saved(torch, compiled, *args) == want
+    assert len(fused(caplog)) == 1
+    found, eager = (torch.autograd.grad(f(*args).sin().sum(), args) for f in (compiled, function))
+    assert_alike(torch, found, eager, atol=1e-2 if "narrow" in name else 1e-5, rtol=1e-2)
+
+
+@pytest.mark.parametrize("moving", ["x", "y", "both"])
+def test_no_derivative_reads_a_value_that_was_not_saved(torch, fast, caplog, moving):
+    """Each function's operands are sums, which cost more to save than whatever it needs."""
+    functional = torch.nn.functional
+    calls = [
+        *(f for f in calls_of_every_row(torch) if f.__defaults__ != ("hardsigmoid",)),
+        *(lambda x, y, f=f: f(x) for f in (functional.elu_, functional.celu_, functional.selu_)),
+        lambda x, y: functional.leaky_relu(x, 0.3, inplace=True),
+        lambda x, y: functional.elu(x, 0.5, inplace=True),
+    ]
+    x, y = kinks(torch, torch.float64)
+    flags = moving != "y", moving != "x"
+    groups = [
+        [(each / 2).requires_grad_(flag) for each, flag in zip((x, y), flags, strict=True)]
+        for _ in calls
+    ]
+
+    def function(groups, zero):
+        return [
+            f(x + x + zero, y + y + zero) + x + y for f, (x, y) in zip(calls, groups, strict=True)
+        ]
+
+    def derivatives(z, leaves):
+        first = torch.autograd.grad(z.sum(), leaves, create_graph=True)
+        total = sum((g * leaf).sum() for g, leaf in zip(first, leaves, strict=True))
+        return torch.stack([*first, *torch.autograd.grad(total, leaves)])
+
+    both = fast(function)(groups, zero := torch.zeros_like(x)), function(groups, zero)
+    for n, (ours, theirs) in enumerate(zip(*both, strict=True)):
+        leaves = [each for each in groups[n] if each.requires_grad]
+        found, want = derivatives(ours, leaves), derivatives(theirs, leaves)
+        defined = want.isfinite().all(0) & theirs.isfinite() & (x != 0) & (y != 0)
+        defined &= (
+            x != 0.5
+        )  # where torch's softplus has one side's slope, and the other's curvature
+        assert_alike(torch, found[:, defined], want[:, defined], msg=lambda m, n=n: f"{n}: {m}")
+    assert len(fused(caplog)) == len(calls)
+
+
+def test_an_input_on_which_only_an_unused_result_depends_gets_no_gradient(torch, fast, randn):
+    def function(x, y):
+        t = x.sin() * 2
+        return (t * y).cos().clone(), (t + 1).cos().clone()
+
+    x, y = randn(4, grad=True), randn(4, grad=True)
+    fast(function)(x, y)[1].sum().backward()
+    assert y.grad is None
+
+
+def block(torch, device):
+    """A norm with three consumers, a gated activation, and a convolution's batch norm."""
+    nn = torch.nn
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.wide = nn.LayerNorm(16), nn.ModuleList(nn.Linear(16, 32) for _ in "abc")
+            self.down, self.batch_norm = nn.Linear(32, 16), nn.BatchNorm1d(6)
+            self.convolution = nn.Conv1d(6, 6, 3)
+
+        def forward(self, x):
+            h = self.norm(nn.functional.dropout(x, 0.1) + x)
+            gate, up, other = (layer(h) for layer in self.wide)
+            h = self.down(nn.functional.silu(gate) * up) + other[..., :16]
+            h = nn.functional.pad(self.batch_norm(h).tanh(), (1, 1), value=0.5)
+            return self.convolution(h)
+
+    torch.manual_seed(0)
+    return Block().to(device), torch.randn(4, 6, 16).to(device).requires_grad_()
+
+
+class Offloading:
+    """Hooks that copy each tensor, and hand it out only once."""
+
+    def __init__(self, torch):
+        self.stored = {}
+        self.context = torch.autograd.graph.saved_tensors_hooks(self.pack, self.stored.pop)
+
+    def pack(self, tensor):
+        self.stored[key := object()] = tensor.detach().clone()
+        return key
+
+
+def ways_to_train(torch, device):
+    checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+
+    def twice(f, x):
+        loss = f(x).sin().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    def penalty(f, x):
+        (slope,) = torch.autograd.grad(f(x).sin().sum(), x, create_graph=True)
+        slope.square().mean().backward()
+
+    def offloaded(f, x):
+        with Offloading(torch).context:
+            loss = f(x).sin().sum()
+        loss.backward()
+
+    def batched(f, x):
+        y = f(x)
+        (x.grad,) = (
+            g.sum(0)
+            for g in torch.autograd.grad(y, x, torch.stack([y, -y.sin()]), is_grads_batched=True)
+        )
+
+    def without_hooks(f, x):
+        with torch.autograd.graph.disable_saved_tensors_hooks("not here"):
+            f(x).sin().sum().backward()
+
+    return {
+        "plain": lambda f, x: f(x).sin().sum().backward(),
+        "retain_graph": twice,
+        "double backward": penalty,
+        "several passes": lambda f, x: (f(x).sum() * f(x[:3] * 2).mean() + f(x).std()).backward(),
+        "offloaded": offloaded,
+        "checkpointed": lambda f, x: checkpoint(f, x).sin().sum().backward(),
+        "batched": batched,
+        "hooks disabled": without_hooks,
+    }
+
+
+WAYS = ["plain", "retain_graph", "double backward", "several passes", "offloaded", "checkpointed"]
+
+
+@pytest.mark.parametrize("casts", [False, True])
+@pytest.mark.parametrize("way", [*WAYS, "batched", "hooks disabled"])
+def test_recomputing_changes_no_bit(torch, need, fast, caplog, device, way, casts):
+    need("torch.utils.checkpoint")
+    model, x = block(torch, device)
+
+    def outcome(compile, dtype=torch.float32):
+        own, given = copy.deepcopy(model).to(dtype), x.detach().to(dtype).requires_grad_()
+        compiled = compile(own)
+
+        def forward(x):
+            torch.manual_seed(1)
+            with torch.autocast(device.type, torch.bfloat16, casts and dtype is torch.float32):
+                return compiled(x).to(dtype)
+
+        ways_to_train(torch, device)[way](forward, given)
+        found = [given.grad, *(p.grad for p in own.parameters()), own.batch_norm.running_var]
+        return torch.cat([each.flatten().double() for each in found if each is not None])
+
+    kept = outcome(functools.partial(fast, options={"recompute": False}))
+    assert "recomputed" not in caplog.text
+    assert torch.equal(outcome(fast), kept)
+    for consumers in ("linear, linear, linear", "linear)", "conv1d"):
+        assert f"recomputed for {consumers}" in caplog.text
+    eager, exact = outcome(lambda f: f), outcome(lambda f: f, torch.float64)
+    assert (kept - exact).norm() <= 1.25 * (eager - exact).norm() + 1e-6 * exact.norm()
+
+
+@contextlib.contextmanager
+def made_by_kernels(need):
+    """The memory of each result that a kernel allocates or fills in this context."""
+    operation, memories = need("cudnn_act.calls.operation").Operation, []
+    forward = operation.forward
+
+    def noted(*args, **kwargs):
+        results = forward(*args, **kwargs)
+        if not kwargs:  # or it is the same call again, on its way to be recorded
+            memories.append(weakref.ref(results[0].untyped_storage()))
+        return results
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(operation, "forward", noted)
+        gc.disable()  # a cycle would hold memory until some later collection
+        try:
+            yield memories
+        finally:
+            gc.enable()
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+def test_three_consumers_share_one_recomputation_and_nothing_holds_on(
+    torch, need, fast, randn, hooks
+):
+    def function(x, weights):
+        h = torch.nn.functional.gelu(x * 2)
+        return sum((h @ weight).trace() for weight in weights)
+
+    compiled, weights = fast(function), [randn(8, 8, grad=True) for _ in range(3)]
+    compiled(x := randn(8, 8, grad=True) * 1, weights)
+    source = weakref.ref(x.untyped_storage())
+    with made_by_kernels(need) as memories:
+        with Offloading(torch).context if hooks else contextlib.nullcontext():
+            loss = compiled(x, weights)
+        del x
+        assert [ref() for ref in memories] == [None]
+        assert (source() is None) == hooks
+        loss.backward(retain_graph=not hooks)
+        assert [ref() for ref in memories] == [None, None]
+        del loss
+        assert source() is None
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+@pytest.mark.parametrize("written", ["x", "bias", "weight"])
+def test_an_overwritten_tensor_is_an_error(torch, fast, randn, caplog, written, hooks):
+    def function(x, bias, weight):
+        return (x.sin() * x + bias) @ weight
+
+    given = {"x": randn(4, 8, grad=True) * 1, "bias": randn(8), "weight": randn(8, 2, grad=True)}
+    as_it_is = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: t)
+    with as_it_is if hooks and written != "weight" else contextlib.nullcontext():
+        y = fast(function)(**given)
+    assert "recomputed" in caplog.text
+    with torch.no_grad():
+        given[written].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y.sum(), [given["x"], given["weight"]][written != "weight"])
+
+
+def test_a_result_that_the_caller_gets_is_saved_as_in_eager_mode(torch, fast, randn):
+    def function(x, weight):
+        h = x.sin() * x
+        total = x + x * 2
+        return h @ weight, h, total, (total * 3).sin().clone()
+
+    x, weight = randn(4, 8, grad=True), randn(8, 2, grad=True)
+    y, h, total, other = fast(function)(x, weight)
+    total.zero_()  # which torch has not saved
+    assert_alike(torch, *torch.autograd.grad(other.sum(), x), 9 * (9 * x).cos(), atol=1e-4, rtol=0)
+    h.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_weight_gets_its_gradient_after_the_region_has_run_backward(torch, fast, randn):
+    def function(x, a, b):
+        h = x.sin() * x
+        return (h @ a).trace(), (h @ b).trace()
+
+    x, a, b = (randn(4, 4, grad=True) for _ in range(3))
+    first, second = fast(function)(x, a, b)
+    first.backward()
+    assert_alike(torch, *torch.autograd.grad(second, b), (x.sin() * x).t().contiguous())
+
+
+def test_a_long_chain_of_regions_is_freed_without_recursion():
+    python("""
+        import torch
+        cell = torch.compile(lambda h, x: (h + x * 2 + 1).tanh(), backend="cudnn_act")
+        from cudnn_act.torch.compiler import cost_model
+        cost_model._OURS_WITH_AUTOGRAD = 0
+        h = x = torch.zeros(2, requires_grad=True)
+        for _ in range(50_000):
+            h = cell(h, x)
+        assert "Region" in h.grad_fn.name()
+        del h
+    """)
+
+
+def test_autocasts_cast_is_left_where_something_lies_between(torch, fast, randn, device):
+    def function(x, weight):
+        h, other = x.sin() * 2, x.cos() * 2
+        h.data.mul_(3)
+        with torch.no_grad():
+            frozen = other @ weight
+        with torch.autocast(device.type, enabled=False):
+            wide = other @ weight
+        return h.view(2, 2, 8) @ weight, frozen, wide
+
+    x, weight = randn(4, 8, grad=True), randn(8, 2, grad=True)
+    with torch.autocast(device.type, torch.bfloat16):
+        found, want = fast(function)(x, weight), function(x, weight)
+    assert_alike(torch, found, want)
+    assert [each.requires_grad for each in found] == [True, False, True]
+
+
+def test_the_profiler_names_each_kernel(torch, fast, randn):
+    compiled = fast(lambda x, w: (x.sin() * x) @ w)
+    args = randn(4, 4, grad=True), randn(4, 4, grad=True)
+    compiled(*args)
+    with torch.profiler.profile() as profile:
+        compiled(*args).sum().backward()
+    assert [event.name for event in profile.events() if "cudnn_act::" in event.name] == [
+        "cudnn_act::sin, mul",
+        "cudnn_act::sin, mul (recomputed)",
+        "cudnn_act::sin, mul (backward)",
+    ]
+
+
+WORKER = """
+import copy, logging, sys, torch
+from tests.torch.compiler.test_training import block
+from cudnn_act.torch.compiler import cost_model
+
+def work(rank, folder):
+    cost_model._OURS_WITH_AUTOGRAD = 0
+    torch.set_num_threads(1)
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1  # so that Dynamo cuts the graph at buckets
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model, x = block(torch, "cpu")
+    model, x, found, messages = model.double(), x.detach().double() + rank, [], []
+    logging.getLogger("cudnn_act").setLevel("INFO")
+    logging.getLogger("cudnn_act").addFilter(lambda record: messages.append(record.getMessage()))
+    for options in None, {"recompute": False}, {}:
+        own = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=0.004)
+        f = own if options is None else torch.compile(own, backend="cudnn_act", options=options)
+        optimizer = torch.optim.SGD(own.parameters(), 0.1)
+        torch.manual_seed(rank)
+        for _ in range(3):
+            optimizer.zero_grad()
+            f(x).sin().mean().backward()
+            optimizer.step()
+        found.append(own.state_dict())
+    assert sum("recomputed" in message for message in messages) == 3
+    torch.testing.assert_close(found[2], found[0])
+    torch.testing.assert_close(found[2], found[1], rtol=0, atol=0)
+    torch.distributed.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(work, (sys.argv[1],), 2, start_method="fork")
+"""
+
+
+def test_two_processes_train_as_they_do_in_eager_mode(torch, tmp_path):
+    if not torch.distributed.is_available() or not torch.distributed.is_gloo_available():
+        pytest.skip("torch has no gloo")
+    python(f"import sys; sys.argv[1:] = [{str(tmp_path)!r}]\n{WORKER}", GLOO_SOCKET_IFNAME="lo")
