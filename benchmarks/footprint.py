@@ -6,6 +6,7 @@ tensors once.
 
 import collections
 import ctypes
+import functools
 import gc
 import math
 import re
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.models import Program
 from cudnn_act.calls import operation
 from cudnn_act.calls.planning import PlanCache
 
@@ -43,8 +45,8 @@ def allocated(device: torch.device) -> int:
 
 def memory(loss: Callable[[], Tensor], model: torch.nn.Module) -> dict[str, int]:
     """The bytes that a forward pass leaves held, and the most at any time in the whole step."""
-    for _ in range(3):  # until nothing is left to compile or to record
-        loss().backward()
+    loss().backward()  # which compiles
+    loss()  # which records calls for replay
     device = next(model.parameters()).device
     model.zero_grad()
     gc.collect()
@@ -105,7 +107,7 @@ class Traffic(TorchDispatchMode):
         def counting(cache: PlanCache, planner: Any, *call: Any) -> Any:
             if planner in planners:
                 for command in find(cache, planners[planner], *call).commands:
-                    self._count(f"kernel {cache._definition.name}", command.task.layout.bytes)
+                    self._count("cudnn_act", command.task.layout.bytes)
             return find(cache, planner, *call)
 
         with mock.patch.object(PlanCache, "find", counting), self:
@@ -116,3 +118,17 @@ class Traffic(TorchDispatchMode):
 def _distinct_bytes(tensor: Tensor) -> int:
     sizes = (n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step or not n)
     return math.prod(sizes) * tensor.itemsize
+
+
+def measure(
+    program: Program, forward: Callable[..., Any], *, counts: bool = True
+) -> dict[str, int]:
+    """One training step under bfloat16 autocast. Only eager code's traffic can be counted."""
+    loss = functools.partial(program.loss, forward)
+    found = memory(loss, program.model)
+    if counts:
+        program.model.zero_grad()
+        traffic = Traffic().of(lambda: loss().backward())
+        found |= {"bytes": traffic.bytes.total(), "launches": traffic.launches.total()}
+        found["products"] = traffic.products
+    return found

@@ -14,20 +14,25 @@ class Program(NamedTuple):
     model: nn.Module
     inputs: tuple[Tensor, ...]
 
+    def loss(self, forward: Callable[..., Any], *, autocast: bool = True) -> Tensor:
+        """``forward`` is the model, or a compiled form of it."""
+        with torch.autocast(self.inputs[0].device.type, torch.bfloat16, autocast):
+            output = forward(*self.inputs)
+        y = output if isinstance(output, Tensor) else output.last_hidden_state
+        return y.sum()
 
-def hidden(output: Any) -> Tensor:
-    return output if isinstance(output, Tensor) else output.last_hidden_state
 
-
-def _language(kind: str, **options: Any) -> Program:
+def _language(kind: str, batch: int, **options: Any) -> Program:
     config = getattr(transformers, f"{kind}Config")(vocab_size=1000, use_cache=False, **options)
-    return Program(getattr(transformers, f"{kind}Model")(config), (torch.randint(1000, (8, 256)),))
+    return Program(
+        getattr(transformers, f"{kind}Model")(config), (torch.randint(1000, (batch, 256)),)
+    )
 
 
-def _vision(kind: str, **options: Any) -> Program:
+def _vision(kind: str, batch: int, **options: Any) -> Program:
     model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**options))
     order = torch.channels_last
-    images = torch.randn(8, 3, 160, 160).to(memory_format=order)
+    images = torch.randn(batch, 3, 160, 160).to(memory_format=order)
     return Program(model.to(memory_format=order), (images,))
 
 
@@ -90,33 +95,41 @@ _llama = functools.partial(
     _language, "Llama", **_STACK, num_attention_heads=4, intermediate_size=896
 )
 
-BUILDERS: dict[str, Callable[[], Program]] = {
+#: Each takes the size of the batch.
+BUILDERS: dict[str, Callable[[int], Program]] = {
     "Llama": _llama,
-    "GPT-2": lambda: _language(
-        "GPT2", n_embd=256, n_layer=3, n_head=4, attn_pdrop=0, bos_token_id=0, eos_token_id=0
+    "GPT-2": lambda batch: _language(
+        "GPT2", batch, n_embd=256, n_layer=3, n_head=4, attn_pdrop=0, bos_token_id=0, eos_token_id=0
     ),
-    "ViT": lambda: _vision(
+    "ViT": lambda batch: _vision(
         "ViT",
+        batch,
         **_STACK,
         num_attention_heads=4,
         intermediate_size=1024,
         image_size=160,
         patch_size=10,
     ),
-    "ResNet": lambda: _vision("ResNet", depths=[2, 2, 1, 1]),
-    "MobileNetV2": lambda: _vision("MobileNetV2"),
-    "Llama with LoRA": lambda: _with_lora(_llama()),
-    "Diffusion block": lambda: Program(
-        DiffusionBlock(), (torch.randn(8, 256, 16, 16), torch.randn(8, 256))
+    "ResNet": lambda batch: _vision("ResNet", batch, depths=[2, 2, 1, 1]),
+    "MobileNetV2": lambda batch: _vision("MobileNetV2", batch),
+    "Llama with LoRA": lambda batch: _with_lora(_llama(batch)),
+    "Diffusion block": lambda batch: Program(
+        DiffusionBlock(), (torch.randn(batch, 256, 16, 16), torch.randn(batch, 256))
     ),
-    "Mamba2": lambda: _language(
-        "Mamba2", **_STACK, num_heads=8, head_dim=64, n_groups=1, state_size=16, chunk_size=32
+    "Mamba2": lambda batch: _language(
+        "Mamba2",
+        batch,
+        **_STACK,
+        num_heads=8,
+        head_dim=64,
+        n_groups=1,
+        state_size=16,
+        chunk_size=32,
     ),
 }
 
 
-def build(name: str) -> Program:
+def build(name: str, batch: int = 8, device: str = "cpu") -> Program:
     torch.manual_seed(0)
-    program = BUILDERS[name]()
-    program.model.train()
-    return program
+    model, inputs = BUILDERS[name](batch)
+    return Program(model.train().to(device), tuple(each.to(device) for each in inputs))

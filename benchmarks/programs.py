@@ -18,6 +18,7 @@ import torch
 import transformers
 
 import cudnn_act.torch as cat
+from benchmarks import footprint, models
 from benchmarks.timing import race
 from examples import physics_informed
 
@@ -25,6 +26,7 @@ Row = dict[str, Any]
 
 BACKENDS = {"ours": "cudnn_act", "Inductor": "inductor"}
 MODELS = ("ResNet-50", "MobileNetV2", "GPT-2", "Llama")
+FIRST_STEPS = ("Llama, training", "MobileNetV2, training")
 ACTIVATIONS = ("SiLU", "Tanh")
 _LLAMA = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
 
@@ -65,9 +67,9 @@ def infer(model: Any, given: torch.Tensor) -> torch.Tensor:
     return model(given).last_hidden_state
 
 
-def train(model: Any, given: torch.Tensor) -> None:
-    model.zero_grad()
-    model(given).last_hidden_state.square().mean().backward()
+def train(program: models.Program, forward: Callable[..., Any], *, autocast: bool = False) -> None:
+    program.model.zero_grad()
+    program.loss(forward, autocast=autocast).backward()
 
 
 @torch.no_grad()
@@ -78,8 +80,8 @@ def decode(model: Any, given: torch.Tensor) -> None:
         model(token.view(1, 1), past_key_values=cache, use_cache=True)
 
 
-def compare(step: Callable[..., Any], models: dict[str, Any], given: Any, rounds: int) -> Row:
-    contenders = {name: functools.partial(step, model, given) for name, model in models.items()}
+def compare(step: Callable[..., Any], forwards: dict[str, Any], given: Any, rounds: int) -> Row:
+    contenders = {name: functools.partial(step, model, given) for name, model in forwards.items()}
     if step is infer:
         want = contenders["eager"]()
         for name, run in contenders.items():
@@ -93,33 +95,36 @@ def inference() -> Iterator[Row]:
         yield {"model": name, "seconds": compare(infer, variants(model, *BACKENDS), given, 31)}
 
 
+def _trainers(name: str) -> tuple[models.Program, dict[str, Any]]:
+    torch.compiler.reset()
+    program = models.build(name)
+    compiled = {who: torch.compile(program.model, backend=b) for who, b in BACKENDS.items()}
+    return program, {"eager": program.model, **compiled}
+
+
 def training() -> Iterator[Row]:
-    for name in MODELS:
-        model, given = build(name)
-        models = variants(model.train(), "ours")
-        saved = {who: saved_bytes(functools.partial(each, given)) for who, each in models.items()}
-        yield {"model": name, "seconds": compare(train, models, given, 11), "saved": saved}
+    for name in models.BUILDERS:
+        program, forwards = _trainers(name)
+        step = functools.partial(train, program, autocast="LoRA" in name)
+        steps = {who: functools.partial(step, forward) for who, forward in forwards.items()}
+        yield {"model": name, "seconds": race(steps, 7 if "LoRA" in name else 21)}
+
+
+def footprints() -> Iterator[Row]:
+    for name in models.BUILDERS:
+        program, forwards = _trainers(name)
+        found = {
+            who: footprint.measure(program, forward, counts=who != "Inductor")
+            for who, forward in forwards.items()
+        }
+        assert found["ours"]["products"] == found["eager"]["products"], f"{name} repeats a product"
+        yield {"model": name, "footprint": found}
 
 
 def decoding() -> Iterator[Row]:
     for name in MODELS[2:]:
         model, given = build(name)
         yield {"model": name, "seconds": compare(decode, variants(model, "ours"), given, 15)}
-
-
-def saved_bytes(forward: Callable[[], object]) -> int:
-    """What autograd keeps for the backward pass, parameters aside."""
-    sizes = {}
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        base = tensor if tensor._base is None else tensor._base
-        if not isinstance(base, torch.nn.Parameter):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward()
-    return sum(sizes.values())
 
 
 def physics_step(activation: str, who: str) -> Callable[[], torch.Tensor]:
@@ -153,7 +158,7 @@ def physics() -> Iterator[Row]:
 
 
 def first_call() -> Iterator[Row]:
-    for name in MODELS:
+    for name in (*MODELS, *FIRST_STEPS):
         yield {"model": name, "seconds": {who: first_seconds(name, who) for who in BACKENDS}}
 
 
@@ -169,14 +174,17 @@ def first_seconds(program: str, who: str) -> float:
     return float(printed)
 
 
-SECTIONS = (inference, training, decoding, physics, first_call)
+SECTIONS = (inference, training, footprints, decoding, physics, first_call)
 
 if __name__ == "__main__":
     program, who = sys.argv[1:]
-    built = None if program in ACTIVATIONS else build(program)
+    built = build(program) if program in MODELS else None
+    trained = models.build(program.partition(",")[0]) if program in FIRST_STEPS else None
     start = time.perf_counter()
     if built:
         infer(torch.compile(built[0], backend=BACKENDS[who]), built[1])
+    elif trained:
+        train(trained, torch.compile(trained.model, backend=BACKENDS[who]))
     else:
         physics_step(program, who)()
     print(time.perf_counter() - start)

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+#: The difference that `agrees` allows near 0.
+FLOOR = 0.05
+
 
 def race(contenders, rounds=7, seconds=0.01):
     """Median seconds per call, by name. Rounds are shuffled, so that drift hits all alike."""
@@ -43,12 +46,12 @@ def random(shape, dtype=np.float32, seed=0):
     return array.reshape(shape)
 
 
-def agrees(got: Any, want: Any, slack: int = 1) -> Any:
+def agrees(got: Any, want: Any, slack: int = 1, floor: float = FLOOR) -> Any:
     """Where two NumPy or CuPy arrays are close. NaN is close to nothing.
 
     Peers are loose in the tails, so this only makes sure that both compute the same function.
     """
-    return abs(got - want) <= slack * (0.05 + 0.03 * abs(want))
+    return abs(got - want) <= slack * (floor + 0.03 * abs(want))
 
 
 def assert_agrees(name, got, want):

@@ -7,6 +7,12 @@ from benchmarks.workloads import COMMON, ROW_WIDTHS
 from tools.documents import replace_section, table
 
 DTYPES = ("float32", "float16", "bfloat16")
+FOOTPRINT = {
+    "held": "Held after forward",
+    "peak": "Peak",
+    "bytes": "Bytes moved",
+    "launches": "Launches",
+}
 
 
 def fastest_peer(row):
@@ -36,6 +42,10 @@ def milliseconds(seconds):
 
 def against(row, *peers):
     return [times(ratio(row, peer)) for peer in peers]
+
+
+def share(row, who, what):
+    return f"{row['footprint'][who][what] / row['footprint']['eager'][what]:.2f}"
 
 
 def inference(record):

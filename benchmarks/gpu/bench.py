@@ -20,7 +20,7 @@ import numpy as np
 import cudnn_act as ca
 from benchmarks import workloads
 from benchmarks.fusions import Case, every_case
-from benchmarks.timing import agrees, random
+from benchmarks.timing import FLOOR, agrees, random
 from testkit.rigs import CudaRig
 
 #: A CuPy array, or a torch tensor where a peer made it.
@@ -77,6 +77,9 @@ class Bench:
     fusions: Sequence[Case] = every_case(workloads.COMMON)
     #: The width of the blocks of whole programs.
     hidden = 1024
+    #: The models whose training steps are measured, and the size of their batch.
+    models: Sequence[str] = ("Llama", "GPT-2", "ViT", "ResNet", "MobileNetV2")
+    batch = 128
     rounds = 5
     torch_device, torch_compiler = "cuda", "inductor"
 
@@ -194,11 +197,12 @@ class Bench:
         sets: Sequence[Sequence[Array]],
         moved: int,
         slack: int = 1,
+        floor: float = FLOOR,
     ) -> Row:
         """Time the contenders whose results are right, and a copy. The first is the reference.
 
         `moved` is the traffic of one call in bytes. A contender that fails is recorded with its
-        error, and the others go on. `slack` multiplies the differences that are allowed.
+        error, and the others go on. `slack` and `floor` are those of `agrees`.
         """
         errors: dict[str, str] = {}
 
@@ -225,7 +229,7 @@ class Bench:
         replays, wanted = {}, None
         for name, calls in ready.items():
             with blaming(name):
-                wanted = self._check(replay := self.capture(calls), wanted, slack)
+                wanted = self._check(replay := self.capture(calls), wanted, slack, floor)
                 replays[name] = replay
         copies = self.copies(moved)
         replays["copy"] = self.capture(copies)
@@ -236,7 +240,9 @@ class Bench:
         seconds = {name: statistics.median(values) for name, values in samples.items()}
         return {"bytes": moved, "seconds": seconds, **({"errors": errors} if errors else {})}
 
-    def _check(self, replay: Replay, wanted: list[Array] | None, slack: int) -> list[Array]:
+    def _check(
+        self, replay: Replay, wanted: list[Array] | None, slack: int, floor: float
+    ) -> list[Array]:
         """Replay into poisoned results, and compare every element. Returns the reference."""
         for result in replay.results:
             self.poison(result)
@@ -245,7 +251,7 @@ class Bench:
         for result, want in zip(replay.results, wanted, strict=True):
             step, wrong = max(1, _COMPARED * len(want) // want.size), 0
             for part in (slice(start, start + step) for start in range(0, len(want), step)):
-                wrong += int((~agrees(self.floats(result[part]), want[part], slack)).sum())
+                wrong += int((~agrees(self.floats(result[part]), want[part], slack, floor)).sum())
             if wrong:
                 raise WrongResultError(f"{wrong} of {want.size} results are unwritten or differ")
         return wanted

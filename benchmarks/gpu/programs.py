@@ -4,6 +4,7 @@ The blocks are written out here, because a GPU machine need not have transformer
 """
 
 import functools
+import importlib.util
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -115,3 +116,24 @@ def programs(bench: Bench) -> Iterator[Row]:
                 yield {**row, "seconds": timing.race(runs, 2 * bench.rounds + 1)}
             else:
                 yield {**row, "errors": {"ours": "its results are not eager mode's"}}
+
+
+def footprints(bench: Bench) -> Iterator[Row]:
+    """What a training step holds, moves and launches, in eager mode and through the backend."""
+    if "torch" not in bench.peers or not importlib.util.find_spec("transformers"):
+        yield {"skipped": "torch or transformers is not installed", "job": "footprints"}
+        return
+    import torch
+
+    import cudnn_act.torch as cat
+    from benchmarks import footprint, models
+
+    for name in bench.models:
+        torch.compiler.reset()
+        program = models.build(name, bench.batch, bench.torch_device)
+        forwards = {
+            "eager": program.model,
+            "ours": torch.compile(program.model, backend=cat.backend),
+        }
+        found = {who: footprint.measure(program, forward) for who, forward in forwards.items()}
+        yield {"op": name, "footprint": found}

@@ -24,6 +24,7 @@ class Rehearsal(Bench):
     planes = ((8, 7, 7),)
     fusions = tuple(case for case in Bench.fusions if case.name in _FUSIONS)
     hidden = 64
+    models, batch = ("Llama",), 1
     rounds = 1
     torch_device, torch_compiler = "cpu", "eager"
 

@@ -14,6 +14,7 @@ import cudnn_act as ca
 from benchmarks import fusions, timing, workloads
 from benchmarks.gpu import contenders
 from benchmarks.gpu.bench import LAUNCHES, Array, Bench, Call, Maker, Replay, Row, describe
+from benchmarks.timing import FLOOR
 from cudnn_act.backends.cuda.backend import BACKEND
 
 FLOAT32 = np.dtype(np.float32)
@@ -169,7 +170,8 @@ def fused(bench: Bench) -> Iterator[Row]:
         arrays = _fused_arrays(bench, case)
         # A value that is near a tie may round to the next float8, an eighth away.
         slack = 5 if arrays[-1].dtype.itemsize == 1 else 1
-        timed = bench.race(contenders.fused(bench, case), [arrays], _moved(*arrays), slack)
+        floor = 1e-6 if case.op is ca.softmax else FLOOR  # most of its results are tiny
+        timed = bench.race(contenders.fused(bench, case), [arrays], _moved(*arrays), slack, floor)
         yield {"op": case.name, "dtype": arrays[0].dtype.name, **timed}
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.gpu.bench import Row
-from tools.bench_page import microseconds, ratio, times
+from tools.bench_page import FOOTPRINT, microseconds, ratio, share, times
 from tools.documents import DOCS, replace_section, table
 from tools.gpu_report import record
 from tools.gpu_report.figures import peers, rate, undisputed
@@ -83,6 +83,13 @@ def _programs(report: Report, result: Result) -> Iterator[str]:
     yield table(["Program", "µs", "Against eager mode", "Against Inductor"], lines)
 
 
+def _footprints(report: Report, result: Result) -> Iterator[str]:
+    rows = [row for row in result["rows"]["footprints"] if "footprint" in row]
+    yield from (_origin(report, result), "### A training step, as shares of eager mode's")
+    lines = [[label(row), *(share(row, "ours", what) for what in FOOTPRINT)] for row in rows]
+    yield table(["Model", *FOOTPRINT.values()], lines)
+
+
 def _headline(report: Report, result: Result) -> Iterator[str]:
     yield f"[On a GPU](#on-a-gpu) has the figures of one {report['card']}. The rest are a CPU's."
 
@@ -121,6 +128,7 @@ PARTS: list[tuple[str, str, str, Callable[[Report, Result], Iterator[str]]]] = [
     ("benchmarks.md", "gpu_headline", "timings", _headline),
     ("benchmarks.md", "gpu_timings", "timings", _timings),
     ("benchmarks.md", "gpu_programs", "programs", _programs),
+    ("benchmarks.md", "gpu_training", "training", _footprints),
     ("benchmarks.md", "gpu_fused", "fused", _timings),
     ("benchmarks.md", "gpu_gradients", "gradients", _timings),
     ("benchmarks.md", "gpu_compiled", "compiled", _timings),

@@ -38,6 +38,7 @@ STAGES = {
     "tuning": Stage(60, _of([timings.tuning])),
     "sanitizer": Stage(150, suites.sanitizer),
     "programs": Stage(240, _of([programs.programs])),
+    "training": Stage(120, _of([programs.footprints])),
     "fused": Stage(400, _of([timings.fused])),
     "gradients": Stage(400, _of([timings.fused_gradients])),
     "compiled": Stage(240, _of([timings.against_torch_compile])),

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from benchmarks.gpu.bench import Row
-from tools.bench_page import ratio
+from tools.bench_page import FOOTPRINT, ratio, share
 from tools.gpu_report.figures import peers, rate, timed
 from tools.gpu_report.record import Result
 from tools.gpu_report.sections import label
@@ -110,7 +110,17 @@ def _programs(section: str, rows: list[Row]) -> Iterator[str]:
             yield row["skipped"]
 
 
+def _footprints(section: str, rows: list[Row]) -> Iterator[str]:
+    for row in rows:
+        if "footprint" in row:
+            shares = ", ".join(f"{what} {share(row, 'ours', what)}" for what in FOOTPRINT)
+            yield f"{label(row)}, of eager mode's: {shares}"
+        else:
+            yield row["skipped"]
+
+
 _SPECIAL = {
+    "footprints": _footprints,
     "programs": _programs,
     "bandwidth": _bandwidth,
     "call_cost": _call_cost,

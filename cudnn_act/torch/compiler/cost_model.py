@@ -10,7 +10,10 @@ from cudnn_act.torch.compiler.regions import Region
 
 #: The host's time for one of our calls, without and with autograd, in calls of one of torch's ops.
 _OURS, _OURS_WITH_AUTOGRAD = 3, 10
-#: Those of a region that is recomputed: forward, again, and backward.
+#: What a norm over channels adds to that: it takes several passes, with small kernels in between.
+_MORE_FOR_CHANNELS = 6
+_CHANNEL_NORMS = "batch_norm", "group_norm"
+#: The passes of a region that is recomputed: forward, again, and backward.
 _PASSES_IN_A_STEP = 3
 
 
@@ -35,6 +38,7 @@ def least_elements(region: Region, saves_memory: bool, is_padded: bool) -> float
     spared_passes = sum(1 if costs.is_memory_bound else step.cost for step in steps) - 1
     spared_passes += is_padded
     extra_calls = (_OURS_WITH_AUTOGRAD if region.needs_gradient else _OURS) - len(steps)
+    extra_calls += _MORE_FOR_CHANNELS * any(s.call.name in _CHANNEL_NORMS for s in region.rowwise)
     if saves_memory:
         spared_passes = max(spared_passes, _PASSES_IN_A_STEP)
     return extra_calls * costs.elements_per_call / spared_passes if spared_passes > 0 else math.inf

@@ -14,7 +14,7 @@ from torch.fx import Node
 import cudnn_act
 from cudnn_act.arrays.torch_internals import is_profiling
 from cudnn_act.torch.compiler.effects import OWN, PRODUCTS, Effect, call_of, effect_of
-from cudnn_act.torch.compiler.metadata import example, storage
+from cudnn_act.torch.compiler.metadata import example, is_dense, storage
 from cudnn_act.torch.operators import from_key
 
 #: Marks the call of a subgraph, whose own nodes the log accounts for.
@@ -54,11 +54,16 @@ def _described(nodes: Sequence[Node]) -> str:
     return names(nodes) + (" at {}:{}".format(*own[-1]) if own else "")
 
 
-def left_if_memory_bound(node: Node) -> None:
-    """For a node that no kernel computes. Products, views and calls of subgraphs go unmentioned."""
+def left_if_memory_bound(node: Node, objection: str | None) -> None:
+    """For a node that is in no region. Products, views and calls of subgraphs go unmentioned."""
     if not _LOG.isEnabledFor(logging.INFO) or not node.op.startswith("call"):
         return
     name, value = _name(node), example(node)
+    if name in PRODUCTS and is_dense(node):
+        operands = filter(is_dense, node.all_input_nodes)
+        if casts := sum(example(each).dtype not in (value.dtype, torch.bool) for each in operands):
+            reason = f"no region makes {casts} of its operands"
+            _LOG.info("left autocast's casts for %s: %s", _described([node]), reason)
     if name in (*PRODUCTS, "einsum") or SUBGRAPH in node.meta:
         return
     values = value if isinstance(value, tuple | list) else [value]
@@ -69,7 +74,11 @@ def left_if_memory_bound(node: Node) -> None:
         given = node.all_input_nodes[0]
         if not isinstance(value, torch.Tensor) or storage(given) in (None, storage(node)):
             return
-    if _RANDOM.search(name):
+    if objection:
+        left([node], objection)
+    elif name == "pad":
+        left([node], "a kernel only writes into a constant padding of its region's one result")
+    elif _RANDOM.search(name):
         left([node], "dropout and other random numbers stay torch's")
     elif _LOSSES.search(name):
         left([node], "losses stay torch's")

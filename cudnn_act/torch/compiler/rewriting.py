@@ -71,7 +71,11 @@ def plan(graph: Graph, inputs: Inputs, options: Options) -> list[Replacement]:
     analysis = Analysis(graph, inputs.checked)
     returned = graph.output_node().all_input_nodes
     memory = saving.Memory(analysis, inputs.state, [*inputs.borrowed, *returned])
-    found = list(_Planner(memory, options).plan(regions(analysis, list(analysis.steps.values()))))
+    planner = _Planner(memory, options)
+    found = list(planner.plan(regions(analysis, list(analysis.steps.values()))))
+    for node in graph.nodes:
+        if node not in planner.decided:
+            log.left_if_memory_bound(node, _objection(analysis, node))
 
     def dropping(each: Replacement) -> Replacement:
         """There is no point in dropping what a later region has come to save.
@@ -85,23 +89,37 @@ def plan(graph: Graph, inputs: Inputs, options: Options) -> list[Replacement]:
     return list(map(dropping, found))
 
 
+def _objection(analysis: Analysis, node: Node) -> str | None:
+    """Why a node is in no region, if there is more to say than that no region has its op."""
+    if node not in analysis.steps:
+        return analysis.objections.get(node)
+    if example(node).dtype is torch.bool:
+        return "its result is a condition that an op outside any region needs"
+    return "it has more tensors than a region takes, or results of several shapes"
+
+
 class _Planner:
     def __init__(self, memory: saving.Memory, options: Options) -> None:
         self._memory, self._options = memory, options
+        #: The nodes of the regions that have been planned, or that the log has accounted for.
+        self.decided: set[Node] = set()
 
     def plan(self, candidates: Sequence[Region]) -> Iterator[Replacement]:
         for region in candidates:
-            if not (region.results and region.computed):
+            if not region.computed:
                 continue
-            found = self._replacement(region)
+            found = self._replacement(region) if region.results else "nothing uses its result"
+            self.decided |= region.nodes
             if isinstance(found, Replacement):
+                self.decided.update(found.nodes)
                 yield found
             elif [step.call.name for step in region.computed] == [OWN]:
                 log.left(region.shown, "it is one of this library's kernels already")
-            elif found == _NO_GAIN or not region.computed[1:]:
+            elif found == _NO_GAIN or not (region.results and region.computed[1:]):
                 log.left(region.shown, found)
             else:
                 log.left(region.shown, found, " as a whole")
+                self.decided -= region.nodes
                 yield from self.plan(region.split())
 
     def _replacement(self, region: Region) -> Replacement | str:
@@ -133,11 +151,11 @@ class _Planner:
         if cut:
             self._note(draft, cut, results)
         notes = [f"as {name}" for name in draft.recovered]
-        notes += [f"over {first.name}"] * bool(reused) + ["into its padding"] * bool(pad)
+        notes += [f"over {first.name}"] * bool(reused) + ["written into its padding"] * bool(pad)
         nodes = [step.node for step in region.steps] + ([pad] if pad else [])
         outputs = [*results, *[None] * len(consumers)]
         return Replacement(
-            region.shown,
+            region.shown + ([pad] if pad else []),
             notes,
             nodes,
             region.last,

@@ -16,7 +16,7 @@ from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.definition import RESERVED
 from cudnn_act.formula.reductions import Axes
 from cudnn_act.op import Op, operation_of
-from cudnn_act.torch.compiler import layouts, log, rowwise
+from cudnn_act.torch.compiler import layouts, rowwise
 from cudnn_act.torch.compiler.effects import CASTS, OWN, Effect, NodeCall, call_of, effect_of
 from cudnn_act.torch.compiler.metadata import example, holds_a_number, is_dense, storage
 from cudnn_act.torch.compiler.rowwise import Rowwise
@@ -98,6 +98,8 @@ class Analysis:
     def __init__(self, graph: Graph, checked: Collection[Node]) -> None:
         self.checked = checked
         self.steps: dict[Node, Step] = {}
+        #: Why these calls are no steps, though others of their functions are.
+        self.objections: dict[Node, str] = {}
         self.effects: dict[Node, Effect] = {}
         self.epoch: dict[Node, int] = {}
         self.position = {node: n for n, node in enumerate(graph.nodes)}
@@ -151,11 +153,8 @@ class Analysis:
         if isinstance(step, Step):
             self.steps[node] = step
             return step
-        is_idle = call and call.name in CASTS and example(node) is example(node.all_input_nodes[0])
-        if step is None:
-            log.left_if_memory_bound(node)
-        elif not is_idle:
-            log.left([node], step)
+        if step:
+            self.objections[node] = step
         return None
 
     def _take_over(self, target: Node, writer: Node, epoch: int) -> bool:
