@@ -6,7 +6,6 @@ tensors once.
 
 import collections
 import ctypes
-import functools
 import gc
 import math
 import re
@@ -124,7 +123,10 @@ def measure(
     program: Program, forward: Callable[..., Any], *, counts: bool = True
 ) -> dict[str, int]:
     """One training step under bfloat16 autocast. Only eager code's traffic can be counted."""
-    loss = functools.partial(program.loss, forward)
+
+    def loss() -> Tensor:
+        return program.run(forward).sum()
+
     found = memory(loss, program.model)
     if counts:
         program.model.zero_grad()

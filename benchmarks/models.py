@@ -14,12 +14,11 @@ class Program(NamedTuple):
     model: nn.Module
     inputs: tuple[Tensor, ...]
 
-    def loss(self, forward: Callable[..., Any], *, autocast: bool = True) -> Tensor:
+    def run(self, forward: Callable[..., Any], *, autocast: bool = True) -> Tensor:
         """``forward`` is the model, or a compiled form of it."""
         with torch.autocast(self.inputs[0].device.type, torch.bfloat16, autocast):
             output = forward(*self.inputs)
-        y = output if isinstance(output, Tensor) else output.last_hidden_state
-        return y.sum()
+        return output if isinstance(output, Tensor) else output.last_hidden_state
 
 
 def _language(kind: str, batch: int, **options: Any) -> Program:

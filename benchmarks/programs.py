@@ -69,7 +69,7 @@ def infer(model: Any, given: torch.Tensor) -> torch.Tensor:
 
 def train(program: models.Program, forward: Callable[..., Any], *, autocast: bool = False) -> None:
     program.model.zero_grad()
-    program.loss(forward, autocast=autocast).backward()
+    program.run(forward, autocast=autocast).sin().sum().backward()
 
 
 @torch.no_grad()

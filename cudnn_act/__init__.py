@@ -25,7 +25,7 @@ from cudnn_act.plan import Explanation as Explanation
 from cudnn_act.plan import Plan as Plan
 from cudnn_act.stream import Stream as Stream
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if not typing.TYPE_CHECKING:  # a type checker cannot read this, and goes by the imports
     __all__ = [  # noqa: PLE0604

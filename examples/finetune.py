@@ -49,6 +49,26 @@ def train(device: torch.device | str, steps: int, backend: str | None) -> Iterat
         optimizer.step()
 
 
+def megabytes_saved(device: torch.device | str, backend: str | None, rows: int = 4) -> float:
+    """What the transformer saves for the backward pass without checkpointing, weights aside."""
+    model, tokens = load(device)
+    model.activation_checkpointing_disable()
+    body = torch.compile(model.transformer, backend=backend) if backend else model.transformer
+    weights, sizes = {parameter.shape for parameter in model.parameters()}, {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape not in weights:  # which also leaves out autocast's copies of them
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with (
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+        torch.autocast(tokens.device.type, torch.bfloat16),
+    ):
+        body(tokens.repeat(rows, 1), use_cache=False)
+    return sum(sizes.values()) / 1e6
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4)
@@ -58,6 +78,11 @@ def main() -> None:
     print("step  eager mode  cudnn_act")
     for step, (eager, compiled) in enumerate(zip(*runs, strict=True), 1):
         print(f"{step:4}{eager:12.4f}{compiled:11.4f}")
+    eager, compiled = (megabytes_saved(arguments.device, b) for b in (None, "cudnn_act"))
+    print(
+        f"Without checkpointing, eager mode holds {eager:.0f} MB of activations for a batch of 4."
+    )
+    print(f"cudnn_act holds {compiled:.0f} MB, which saves {1 - compiled / eager:.0%}.")
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ PATHS = {
     "skip_frame": "_dynamo.exc.SkipFrame",
     # If it raises this, Dynamo traces the function again.
     "trace_again": "_dynamo.exc.TensorifyScalarRestartAnalysis",
+    "settings": "_dynamo.config._config",  # a plain assignment would hold for one thread only
     "reorder_graphs": "_C._dynamo.eval_frame._set_lru_cache",  # whether the last used goes first
     # What torch's own generated code calls. The public ways take twice as long or more.
     "empty_on_cpu": "_C._dynamo.guards._empty_strided_cpu",
@@ -166,6 +167,16 @@ def register_backend(backend: Callable[..., object], name: str) -> None:
     import torch._dynamo  # noqa: F401  # which takes a second
 
     PRIVATE.register_backend(backend, name)
+
+
+def trace_checkpoints_with_side_effects() -> None:
+    """Dynamo would leave such a block to eager mode whole. A setting of the user's own still wins.
+
+    Each layer of transformers' Llama is one, because it sets a global variable and resets it.
+    """
+    import torch._dynamo  # noqa: F401
+
+    PRIVATE.settings["skip_fwd_side_effects_in_bwd_under_checkpoint"].default = True
 
 
 def saved_hooks() -> SavedHooks | None:

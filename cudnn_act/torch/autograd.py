@@ -20,6 +20,7 @@ from cudnn_act.calls.operation import Operation, Options, Values, Wrt
 from cudnn_act.errors import TooLargeError
 from cudnn_act.frameworks.template import CallTemplate, Hole
 from cudnn_act.torch import exporting
+from cudnn_act.torch.profiling import profiled
 from cudnn_act.torch.tensors import TENSORS, as_tensor, backend_for
 
 _ARRAY = Hole.ARRAY  # a look-up in an enum is slow
@@ -58,8 +59,10 @@ class Forward(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         wrt = tuple(itertools.compress(call.operation.names, needed))
         dy, values = dys if ctx.floats else dys[0], _saved(ctx)
-        found = call.operation.backward(dy, values, wrt, None, None, call.backend)
-        return None, *_spread(found, needed)
+        run = call.operation.backward
+        if torch_internals.is_profiling():
+            run = profiled(f"{call.operation.name} (backward)", run)
+        return None, *_spread(run(dy, values, wrt, None, None, call.backend), needed)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *rates: Tensor | None) -> object:
@@ -83,7 +86,10 @@ class Backward(torch.autograd.Function):
         by_name = dict(zip(ctx.wrt, given, strict=True))
         rates = tuple(map(by_name.get, ctx.call.operation.names))
         needed = ctx.needs_input_grad[2:]
-        return None, None, *_spread(_second_order(ctx, rates, needed), needed)
+        run = _second_order
+        if torch_internals.is_profiling():
+            run = profiled(f"{ctx.call.operation.name} (double backward)", run)
+        return None, None, *_spread(run(ctx, rates, needed), needed)
 
     @staticmethod
     def jvp(ctx: Any, *rates: Tensor | None) -> object:

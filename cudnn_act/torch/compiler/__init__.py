@@ -69,4 +69,5 @@ def _warn_of(mode: str) -> None:
 
 # An installed package names the backend in its metadata, and torch refuses a second registration.
 if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="cudnn_act"):
+    torch_internals.trace_checkpoints_with_side_effects()
     torch_internals.register_backend(backend, "cudnn_act")

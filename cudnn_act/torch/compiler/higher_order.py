@@ -137,7 +137,8 @@ def _checkpointed(node: Node, scope: _Scope) -> Function:
     version check. They are passed in a closure again.
     """
     body, operands = _body(node.args[0]), node.args[1:]
-    block = _runnable(body, operands, scope, saves_inputs=True)
+    inner = scope._replace(options=scope.options._replace(recompute=False))  # it holds nothing
+    block = _runnable(body, operands, inner, saves_inputs=True)
     is_saved = [not flag for flag in scope.is_state(operands)]
     # The graph around it was traced for this form, which gives the reentrant one's gradients too.
     options: dict[str, Any] = {**node.kwargs, "use_reentrant": False}

@@ -17,6 +17,7 @@ from cudnn_act.torch.compiler.metadata import example, hints, same_shape
 from cudnn_act.torch.compiler.region_formula import Body, operation_of
 from cudnn_act.torch.compiler.regions import Region
 from cudnn_act.torch.compiler.saving import Cut
+from cudnn_act.torch.profiling import profiled
 
 
 def launcher(
@@ -26,7 +27,11 @@ def launcher(
     region, args = draft.region, draft.args
     saved = {n: draft.dtype(n) for n in (cut.saved if cut else ()) if n in draft.statements}
     body = Body(
-        draft.statements, draft.dtype(args.index(first)), saved, cut.by_result if cut else ()
+        log.names(region.shown),
+        draft.statements,
+        draft.dtype(args.index(first)),
+        saved,
+        cut.by_result if cut else (),
     )
     stored = list(dict.fromkeys([*draft.results, *saved, *draft.updates.values()]))
     leading = sum(example(node).is_floating_point() for node in args[: args.index(first)])
@@ -44,7 +49,7 @@ def launcher(
         kernel = launchers.allocating(operation)
     if draft.updates:
         kernel = launchers.updating(kernel, {n: stored.index(v) for n, v in draft.updates.items()})
-    kernel = log.profiled(log.names(region.shown), kernel)
+    kernel = profiled(body.name, kernel)
     if cut:
         kernel = _tracking(draft, cut, body, kernel, stored, padding)
     elif stored != draft.results:
@@ -113,7 +118,7 @@ def _tracking(
     stored: Sequence[int],
     padding: Padding | None,
 ) -> Launcher:
-    name, arguments = log.names(draft.region.shown), range(len(draft.args))
+    name, arguments = body.name, range(len(draft.args))
     given = [*arguments, *body.saved]
     gradient = operation_of(body, given, _typed(draft, draft.results), is_differentiated=True)
 
@@ -123,7 +128,7 @@ def _tracking(
         fill = launchers.filling(operation_of(body, sources, _typed(draft, [result])), padding)
         places = list(map(given.index, sources))
         return tracking.Recipe(
-            draft.results.index(result), log.profiled(f"{name} (recomputed)", fill), places
+            draft.results.index(result), profiled(f"{name} (recomputed)", fill), places
         )
 
     unsaved = (n for n in arguments if n not in cut.saved and n not in draft.scalars)
@@ -136,7 +141,7 @@ def _tracking(
         list(map(stored.index, body.saved)),
         {n: tracking.blank(example(draft.args[n])) for n in unsaved},
         gradient,
-        log.profiled(f"{name} (backward)", gradient.backward),
+        profiled(f"{name} (backward)", gradient.backward),
         [sum(1 << place for place, each in enumerate(reached) if n in each) for n in arguments],
         *saving.shared_gradients(draft),
         list(map(recipe, cut.consumers)),

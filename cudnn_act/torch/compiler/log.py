@@ -1,18 +1,16 @@
-"""What the logger ``cudnn_act`` says about a graph, and the names of kernels in the profiler."""
+"""What the logger ``cudnn_act`` says about a graph."""
 
 from __future__ import annotations
 
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
 
 import cudnn_act
-from cudnn_act.arrays.torch_internals import is_profiling
 from cudnn_act.torch.compiler.effects import OWN, PRODUCTS, Effect, call_of, effect_of
 from cudnn_act.torch.compiler.metadata import example, is_dense, storage
 from cudnn_act.torch.operators import from_key
@@ -86,16 +84,3 @@ def left_if_memory_bound(node: Node, objection: str | None) -> None:
         left([node], "it copies or gathers elements, which no region does")
     else:
         left([node], "no region has this op")
-
-
-def profiled(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """``function``, which is an event while torch's profiler runs."""
-    event = f"cudnn_act::{name}"
-
-    def kernel(*args: object) -> object:
-        if not is_profiling():
-            return function(*args)
-        with torch.profiler.record_function(event):
-            return function(*args)
-
-    return kernel

@@ -52,6 +52,7 @@ class Statement(NamedTuple):
 class Body(NamedTuple):
     """What the kernels of one region have in common, so that they compute the same bits."""
 
+    name: str
     #: Statements by the numbers of their values.
     statements: Mapping[int, Statement]
     #: The dtype that an op takes its operand to have, when it chooses its polynomials.
@@ -85,7 +86,7 @@ class RegionFormula(Definition):
         leading: int,
         is_differentiated: bool,
     ) -> None:
-        self.name, self.names = "region", tuple(f"argument {n}" for n in range(len(given)))
+        self.name, self.names = body.name, tuple(f"argument {n}" for n in range(len(given)))
         self._body, self._given, self._results, self.leading = body, given, results, leading
         self._is_differentiated = is_differentiated
         self.is_exportable = not (is_differentiated and body.saved)

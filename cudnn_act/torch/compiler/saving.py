@@ -98,7 +98,7 @@ def _requires_grad(node: object) -> bool:
 def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut | str:
     """The cheapest cut, or the reason why there is none. ``results`` are as later ops get them."""
     region, analysis = draft.region, draft.region.analysis
-    body, needs = Body(draft.statements, DType.FLOAT32, {}), _needs(draft)
+    body, needs = Body("", draft.statements, DType.FLOAT32, {}), _needs(draft)
     prices = {n: _INTERMEDIATE * draft.elements(n) * draft.dtype(n).size for n in draft.statements}
     targets = [step.target for step in region.steps]  # which the kernel leaves as they are
     for node in region.tensors:

@@ -10,15 +10,17 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
 
 from cudnn_act.support.caches import Memo
 from cudnn_act.torch.compiler import log, modes, recomputing
+from cudnn_act.torch.compiler.effects import OWN, call_of
 from cudnn_act.torch.compiler.metadata import example, hint
 from cudnn_act.torch.compiler.rewriting import Replacement
+from cudnn_act.torch.profiling import profiled
 
 
 def forward(graph: Graph, replacements: Sequence[Replacement]) -> Callable[..., Any]:
@@ -79,6 +81,8 @@ def _variant(
             _insert(graph, by_last[node], new, recomputations)
         elif node not in replaced:
             new[node] = graph.node_copy(node, new.__getitem__)
+            if (call := call_of(node)) and call.name == OWN:
+                new[node].target = profiled(log.names([node]), cast("Any", node.target))
             if node in recomputations:
                 _drop_inputs(new[node], recomputations[node])
     return modes.runnable(graph, original.owning_module)

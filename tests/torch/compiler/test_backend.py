@@ -1,7 +1,5 @@
 """The `torch.compile` backend: what it fuses, what it leaves, and that eager mode agrees."""
 
-import logging
-
 import pytest
 
 import cudnn_act as ca
@@ -501,17 +499,30 @@ def test_a_new_length_compiles_no_kernel(torch, fast, dynamic):
     assert len(set(counts[dynamic is None :])) == 1
 
 
-def test_the_log_says_what_was_left_and_why(torch, twins, caplog):
+def test_the_log_accounts_for_each_op_with_its_line_and_its_reason(torch, usual, caplog):
     def function(x, y):
         x += 1
-        return (y + x.flip(0)).relu(), y[0, :2].sin() * 2
+        h = torch.nn.functional.pad((y * x.flip(0)).relu(), (1, 1))
+        small, mask = y[0, :2].sin() * 2, x > 0
+        h = torch.nn.functional.dropout(h.t().contiguous() @ y, 0.5)
+        return torch.nn.functional.mse_loss(h + 1, h.view(302, 300)), small, mask
 
-    caplog.set_level(logging.INFO, "cudnn_act")
-    torch.compile(function, backend=twins.backend)(
-        torch.ones(300, 300), torch.ones(300, 300).requires_grad_()
-    )
-    for reason in ("others may see", "no region has this op", "too small"):
-        assert reason in caplog.text
+    usual(function)(torch.ones(300, 300), torch.ones(300, 300).requires_grad_())
+    line = function.__code__.co_firstlineno
+    want = {
+        f"left add at {__file__}:{line + 1}": "others may see",
+        f"left flip at {__file__}:{line + 2}": "no region has this op",
+        f"fused mul, relu, pad at {__file__}:{line + 2}": "into its padding",
+        f"left sin, mul at {__file__}:{line + 3}": "too small",
+        f"left gt at {__file__}:{line + 3}": "is a condition",
+        f"left contiguous at {__file__}:{line + 4}": "copies",
+        f"left dropout at {__file__}:{line + 4}": "stay torch's",
+        f"left add at {__file__}:{line + 5}": "neither spare a pass",
+        f"left mse_loss at {__file__}:{line + 5}": "losses stay torch's",
+    }
+    assert len(caplog.messages) == len(want)
+    for start, reason in want.items():
+        assert any(m.startswith(start) and reason in m for m in caplog.messages), start
 
 
 def test_an_unknown_option_is_refused(torch, fast):

@@ -130,6 +130,22 @@ def test_a_modules_state_is_neither_saved_nor_version_checked(torch, usual, chec
     assert_alike(torch, outcome(usual), outcome(lambda f: f))
 
 
+def test_a_block_with_a_side_effect_is_fused_and_has_it_once(torch, fast, checkpoint, caplog):
+    noted = []
+
+    def block(t):
+        noted.append(inner := torch.nn.functional.dropout(t.sin() * 2, 0.5))
+        return inner.cos() * t
+
+    def function(x):
+        return checkpoint(block, x) + noted[-1]
+
+    x = torch.randn(9)
+    found = gradient(torch, fast(function), x)
+    assert (len(noted), len(fused(caplog))) == (1, 2)
+    assert_alike(torch, found, gradient(torch, function, x))
+
+
 def test_an_overwritten_input_of_a_block_is_an_error(torch, usual, checkpoint):
     x = torch.ones(4, requires_grad=True) * 1
     y = usual(lambda x: checkpoint(lambda t: (t * 2).sin(), x))(x)

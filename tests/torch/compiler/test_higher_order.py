@@ -187,6 +187,34 @@ def test_a_higher_order_op_has_eager_modes_derivatives(torch, fast, need, name):
     assert_alike(torch, derivatives(torch, compiled, x, orders), want)
 
 
+@pytest.mark.parametrize(
+    "name", ["nested region", "cond on a size", "cond on a tensor", "while_loop", "wrap"]
+)
+def test_the_regions_of_a_subgraph_are_fused(torch, fast, need, caplog, name):
+    need("torch._higher_order_ops.wrap")
+    function, x = programs(torch)[name], torch.linspace(-1, 2, 8)
+    with torch.profiler.profile() as profile:
+        torch.manual_seed(0)
+        found = fast(function, dynamic=name == "cond on a size")(x)
+    torch.manual_seed(0)
+    assert_alike(torch, found, function(x))
+    assert any(event.name.startswith("cudnn_act::") for event in profile.events())
+
+
+def test_a_subgraph_saves_no_input_that_the_graph_may_then_overwrite(torch, fast):
+    nested = torch.compiler.nested_compile_region(lambda t: (t * 2).sin())
+
+    def function(x):
+        t = x @ x
+        y = nested(t)
+        t.zero_()
+        return y
+
+    x = torch.randn(3, 3, requires_grad=True)
+    found, want = (torch.autograd.grad(f(x).sum(), x) for f in (fast(function), function))
+    assert_alike(torch, found, want)
+
+
 def test_each_op_that_dynamo_knows_is_handled_or_refused_on_purpose(torch, need):
     """A new torch that fails this needs a look at the op's eager kernels."""
     table = need("torch._dynamo.variables.higher_order_ops")._hop_name_to_variable_class

@@ -95,6 +95,47 @@ def check_model(torch, need, caplog, device, name, trains, casts):
             assert saved_bytes(torch, compiled, given) <= saved_bytes(torch, model, given)
 
 
+#: The most that each may hold and move in a training step, as shares of eager mode's.
+FOOTPRINTS = {
+    "llama": {"saved": 0.55, "bytes": 0.35},
+    "gpt2": {"saved": 0.7, "bytes": 0.7},
+    "resnet": {"saved": 0.8},
+}
+
+
+@pytest.mark.parametrize("name", FOOTPRINTS)
+def test_a_training_step_holds_and_moves_less_and_repeats_no_product(torch, need, fast, name):
+    model, given = architecture(torch, need("transformers"), name)
+    traffic, given = need("benchmarks.footprint").Traffic, torch.cat([given] * 8)
+
+    def measure(f):
+        forward = torch.autocast("cpu", torch.bfloat16)(lambda: f(given).last_hidden_state.sum())
+        saved, counted = saved_bytes(torch, forward), traffic().of(lambda: forward().backward())
+        return {"saved": saved, "bytes": counted.bytes.total(), "products": counted.products}
+
+    ours, eager = measure(fast(model.train())), measure(model)
+    assert ours["products"] == eager["products"]
+    for what, share in FOOTPRINTS[name].items():
+        assert ours[what] <= share * eager[what], (what, ours[what] / eager[what])
+
+
+def test_a_checkpointed_llama_has_the_regions_that_it_has_without(torch, need, fast, caplog):
+    model, given = architecture(torch, need("transformers"), "llama")
+
+    def regions():
+        torch.compiler.reset()
+        caplog.clear()
+        with torch.autocast("cpu", torch.bfloat16):
+            fast(model.train())(given)
+        # The last residual addition lies inside the block, and the next norm outside.
+        return sorted(m.partition(" (")[0].replace("fused add,", "fused") for m in fused(caplog))
+
+    plain = regions()
+    model.activation_checkpointing_enable()
+    assert regions() == plain
+    assert sum("rotate" in message for message in plain) == 2
+
+
 def test_a_pretrained_model_generates_the_same_tokens(torch, twins, need, download, caplog):
     files = "config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"
     download("distilbert/distilgpt2", *files)

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 
+import cudnn_act as ca
 from testkit.helpers import python
 from tests.torch.compiler.test_backend import assert_alike, calls_of_every_row, fused, kinks
 from tests.torch.test_modules import saved_by
@@ -317,13 +318,15 @@ def test_autocasts_cast_is_left_where_something_lies_between(torch, fast, randn,
 
 
 def test_the_profiler_names_each_kernel(torch, fast, randn):
-    compiled = fast(lambda x, w: (x.sin() * x) @ w)
+    compiled = fast(lambda x, w: ca.mish((x.sin() * x) @ w))
     args = randn(4, 4, grad=True), randn(4, 4, grad=True)
     compiled(*args)
     with torch.profiler.profile() as profile:
         compiled(*args).sum().backward()
     assert [event.name for event in profile.events() if "cudnn_act::" in event.name] == [
         "cudnn_act::sin, mul",
+        "cudnn_act::mish",
+        "cudnn_act::mish (backward)",
         "cudnn_act::sin, mul (recomputed)",
         "cudnn_act::sin, mul (backward)",
     ]
