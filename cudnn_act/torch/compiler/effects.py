@@ -145,6 +145,16 @@ def name_of(node: object) -> str | None:
     return call.name if call and not call.in_place else None
 
 
+def factors_of(product: NodeCall) -> list[Node]:
+    """The operands of one of ``PRODUCTS``, without its bias or its mask."""
+    if "attention" in product.name:
+        given = [product.argument(n, name) for n, name in enumerate(("query", "key", "value"))]
+    else:
+        first = int("add" in product.name)
+        given = [product.argument(first, ""), product.argument(first + 1, "weight")]
+    return [each for each in given if isinstance(each, Node)]
+
+
 def views_of(node: Node) -> list[Node]:
     """The node, and all later ones that may have its memory."""
     found = [node]

@@ -175,7 +175,7 @@ def _custom_function(node: Node, scope: _Scope) -> Function:
     custom_functions.follow_grad_mode(backward_graph)
     return custom_functions.applying(
         _runnable(forward, node.args[2:], scope),
-        _fused(backward_graph, rewriting.Inputs(()), scope),
+        _fused(backward_graph, rewriting.Inputs((), knows_autocast=False), scope),
         custom_functions.ContextSettings(**node.kwargs),  # type: ignore[arg-type]
     )
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import zlib
 from collections.abc import Sequence
 
+from torch import Tensor
 from torch.fx import Node
 
 from cudnn_act.calls.arguments import Abstract
@@ -12,7 +15,7 @@ from cudnn_act.support.dtypes import DType
 from cudnn_act.support.sizes import Shape
 from cudnn_act.torch.compiler import launchers, log, placing, saving, tracking
 from cudnn_act.torch.compiler.drafts import Draft
-from cudnn_act.torch.compiler.launchers import Launcher, Padding
+from cudnn_act.torch.compiler.launchers import Launcher, Padding, Result
 from cudnn_act.torch.compiler.metadata import example, hints, same_shape
 from cudnn_act.torch.compiler.region_formula import Body, operation_of
 from cudnn_act.torch.compiler.regions import Region
@@ -50,11 +53,16 @@ def launcher(
     if draft.updates:
         kernel = launchers.updating(kernel, {n: stored.index(v) for n, v in draft.updates.items()})
     kernel = profiled(body.name, kernel)
+    places = map(stored.index, draft.results)
+    results = [_result(draft, *each, padding) for each in zip(region.results, places, strict=True)]
     if cut:
-        kernel = _tracking(draft, cut, body, kernel, stored, padding)
-    elif stored != draft.results:
-        kernel = launchers.selecting(kernel, list(map(stored.index, draft.results)))
-    return _reshaping(draft, kernel)
+        kernel = _tracking(draft, cut, body, kernel, stored, results, padding)
+    elif stored != draft.results or any(result.shown for result in results):
+        kernel = launchers.selecting(kernel, results)
+    if not region.groups:
+        return kernel
+    split = {draft.numbers[node] for node in region.tensors if _is_split(region, node)}
+    return launchers.grouping(kernel, region.groups, _channel_axis(region), split)
 
 
 def _typed(draft: Draft, numbers: Sequence[int]) -> list[tuple[int, DType]]:
@@ -99,15 +107,20 @@ def _grouped(region: Region, node: Node, shape: Shape) -> Shape:
     return (*shape[:axis], *split, *shape[axis + 1 :])
 
 
-def _reshaping(draft: Draft, kernel: Launcher) -> Launcher:
-    region = draft.region
+def _result(draft: Draft, node: Node, place: int, padding: Padding | None) -> Result:
+    region, step = draft.region, draft.region.analysis.steps[node]
     if region.groups:
-        split = {draft.numbers[node] for node in region.tensors if _is_split(region, node)}
         axis = _channel_axis(region)
-        return launchers.grouping(kernel, region.groups, axis, split, len(region.results))
-    steps = enumerate(region.analysis.steps[node] for node in region.results)
-    squeezed = {place: step.axes for place, step in steps if step.is_squeezed}
-    return launchers.squeezing(kernel, squeezed) if squeezed else kernel
+        as_stored = functools.partial(launchers.split, region.groups, axis)
+        return Result(place, lambda y: y.flatten(axis - 1, axis), as_stored)
+    if step.is_squeezed:
+        axes = step.axes
+
+        def unsqueezed(dy: Tensor) -> Tensor:
+            return functools.reduce(Tensor.unsqueeze, reversed(axes), dy)
+
+        return Result(place, lambda y: y.squeeze(axes), unsqueezed)
+    return Result(place, None, padding.inside if padding else None)
 
 
 def _tracking(
@@ -116,6 +129,7 @@ def _tracking(
     body: Body,
     kernel: Launcher,
     stored: Sequence[int],
+    results: Sequence[Result],
     padding: Padding | None,
 ) -> Launcher:
     name, arguments = body.name, range(len(draft.args))
@@ -125,20 +139,25 @@ def _tracking(
     def recipe(result: int) -> tracking.Recipe:
         used = body.ancestry([result], cut.saved)
         sources = [n for n in used if n in cut.saved or n in draft.scalars]
-        fill = launchers.filling(operation_of(body, sources, _typed(draft, [result])), padding)
-        places = list(map(given.index, sources))
-        return tracking.Recipe(
-            draft.results.index(result), profiled(f"{name} (recomputed)", fill), places
+        place, operation = (
+            draft.results.index(result),
+            operation_of(body, sources, _typed(draft, [result])),
         )
+        fill = profiled(
+            f"{name} (recomputed)", launchers.filling(operation, results[place], padding)
+        )
+        return tracking.Recipe(place, fill, list(map(given.index, sources)))
 
     unsaved = (n for n in arguments if n not in cut.saved and n not in draft.scalars)
     reached = [saving.tracked(draft, [result]) for result in draft.results]
     plan = tracking.Tracked(
         kernel,
-        list(map(stored.index, draft.results)),
+        results,
         padding,
         [n for n in cut.saved if n in arguments],
+        cut.copied,
         list(map(stored.index, body.saved)),
+        zlib.crc32(f"{name} {cut.saved}".encode()),
         {n: tracking.blank(example(draft.args[n])) for n in unsaved},
         gradient,
         profiled(f"{name} (backward)", gradient.backward),
@@ -146,4 +165,4 @@ def _tracking(
         *saving.shared_gradients(draft),
         list(map(recipe, cut.consumers)),
     )
-    return tracking.launcher(plan, f"{name} {cut.saved}")
+    return tracking.launcher(plan)

@@ -40,6 +40,21 @@ class Padding(NamedTuple):
         return padded
 
 
+class Result(NamedTuple):
+    """One of a region's results, which may have another shape than the kernel gives it."""
+
+    #: Its place among what the kernel stores. Autocast's casts of one value share one.
+    place: int
+    #: Views: from what is stored to the result, and back, which serves for its gradient too.
+    shown: Callable[[Tensor], Tensor] | None = None
+    as_stored: Callable[[Tensor], Tensor] | None = None
+
+    def of(self, stored: Sequence[Tensor]) -> Tensor:
+        """A tensor of its own, which autograd does not take for a view."""
+        value = stored[self.place]
+        return (self.shown(value) if self.shown else value).detach()
+
+
 def allocating(operation: Operation) -> Launcher:
     def fused(*values: object) -> object:
         return operation.forward(values)
@@ -76,11 +91,14 @@ def padded(operation: Operation, stored: int, padding: Padding, model: int) -> L
     return fused_and_padded
 
 
-def filling(operation: Operation, padding: Padding | None) -> Launcher:
+def filling(operation: Operation, result: Result, padding: Padding | None) -> Launcher:
     """It takes the tensor to write, and then the arguments."""
 
     def recompute(out: Tensor, *values: object) -> None:
-        out = padding.inside(out, fills=True) if padding else out
+        if padding:
+            out = padding.inside(out, fills=True)
+        elif result.as_stored:
+            out = result.as_stored(out)
         if torch_internals.is_transformed():
             out.copy_(operation.forward(values)[0])
         else:
@@ -101,41 +119,23 @@ def updating(kernel: Launcher, updates: Mapping[int, int]) -> Launcher:
     return fused_and_updated
 
 
-def selecting(kernel: Launcher, results: Sequence[int]) -> Launcher:
+def selecting(kernel: Launcher, results: Sequence[Result]) -> Launcher:
     def fused_and_selected(*values: object) -> object:
         stored = kernel(*values)
-        return [stored[n] for n in results]
+        return [result.of(stored) for result in results]
 
     return fused_and_selected
 
 
-def squeezing(kernel: Launcher, axes: Mapping[int, tuple[int, ...]]) -> Launcher:
-    """Remove these axes from the results at these places."""
-    return _reshaping(kernel, axes, lambda place, result: result.squeeze(axes[place]))
+def split(groups: int, axis: int, value: Any) -> Any:
+    """A view in which the channels at ``axis`` are cut into groups."""
+    return value.unflatten(axis, (groups, -1) if value.shape[axis] > 1 else (1, 1))
 
 
-def grouping(
-    kernel: Launcher, groups: int, axis: int, arguments: Collection[int], results: int
-) -> Launcher:
-    """Cut the channels at ``axis`` of these arguments into groups, and join the results'."""
-
-    def split(value: Any) -> Any:
-        return value.unflatten(axis, (groups, -1) if value.shape[axis] > 1 else (1, 1))
-
+def grouping(kernel: Launcher, groups: int, axis: int, arguments: Collection[int]) -> Launcher:
     def fused_in_groups(*values: Any) -> object:
-        return kernel(*[split(v) if n in arguments else v for n, v in enumerate(values)])
+        return kernel(
+            *[split(groups, axis, v) if n in arguments else v for n, v in enumerate(values)]
+        )
 
-    return _reshaping(fused_in_groups, range(results), lambda _, y: y.flatten(axis - 1, axis))
-
-
-def _reshaping(
-    kernel: Launcher, places: Collection[int], change: Callable[[int, Tensor], Tensor]
-) -> Launcher:
-    def fused_and_reshaped(*values: object) -> object:
-        results = list(kernel(*values))
-        for place in places:
-            view = change(place, results[place])
-            results[place] = view if view.requires_grad else view.detach()
-        return results
-
-    return fused_and_reshaped
+    return fused_in_groups

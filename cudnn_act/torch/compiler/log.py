@@ -30,9 +30,10 @@ def names(nodes: Sequence[Node]) -> str:
 
 
 def _name(node: Node) -> str:
-    if call := call_of(node):
+    spelled = str(getattr(node.target, "__name__", node.target))
+    if spelled not in ("min", "max") and (call := call_of(node)):
         return str(from_key(call.args[0]).__name__) if call.name == OWN else call.name
-    return str(getattr(node.target, "__name__", node.target))
+    return spelled
 
 
 def fused(nodes: Sequence[Node], notes: Sequence[str]) -> None:
@@ -62,25 +63,26 @@ def left_if_memory_bound(node: Node, objection: str | None) -> None:
         if casts := sum(example(each).dtype not in (value.dtype, torch.bool) for each in operands):
             reason = f"no region makes {casts} of its operands"
             _LOG.info("left autocast's casts for %s: %s", _described([node]), reason)
-    if name in (*PRODUCTS, "einsum") or SUBGRAPH in node.meta:
+    if name in PRODUCTS or SUBGRAPH in node.meta:
         return
     values = value if isinstance(value, tuple | list) else [value]
     tensors = [each for each in values if isinstance(each, torch.Tensor)]
     if not tensors and name != "setitem":
         return
-    if effect_of(node) is Effect.VIEW:
+    is_view = effect_of(node) is Effect.VIEW
+    if is_view:
         given = node.all_input_nodes[0]
         if not isinstance(value, torch.Tensor) or storage(given) in (None, storage(node)):
             return
     if objection:
         left([node], objection)
     elif name == "pad":
-        left([node], "a kernel only writes into a constant padding of its region's one result")
+        left([node], "a kernel only fills a constant padding of its region's one result")
     elif _RANDOM.search(name):
         left([node], "dropout and other random numbers stay torch's")
     elif _LOSSES.search(name):
         left([node], "losses stay torch's")
-    elif effect_of(node) is Effect.VIEW:
+    elif is_view and name != "einsum":
         left([node], "it copies or gathers elements, which no region does")
     else:
-        left([node], "no region has this op")
+        left([node], "no region takes this function")

@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.backends.layout import is_contiguous
 from cudnn_act.torch.tensors import FLOATS, SYMBOLIC, has_kernels
 
 
@@ -65,6 +66,10 @@ def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     shape, own = hints(tensor.shape), hints(tensor.stride())
     is_alike = all(a == b or n == 1 for n, a, b in zip(shape, own, strides, strict=True))
     return is_alike and is_channels_last(shape, own) == is_channels_last(shape, strides)
+
+
+def is_row_major(tensor: Tensor) -> bool:
+    return is_contiguous(hints(tensor.shape), hints(tensor.stride()), 1)
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

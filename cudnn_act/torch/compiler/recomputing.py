@@ -96,7 +96,7 @@ class Recomputation:
 
     def pack(self, tensor: Tensor) -> _Dropped | None:
         """None unless the tensor is a view of the result."""
-        if tensor.untyped_storage() is not self._memory():
+        if tensor.untyped_storage() is not self._memory() or tensor.dtype is not self._layout[2]:
             return None
         self._views += 1
         return _Dropped(self, tensor.shape, tensor.stride(), int(tensor.storage_offset()))

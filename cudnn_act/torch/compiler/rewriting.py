@@ -38,6 +38,9 @@ class Inputs(NamedTuple):
     checked: Collection[Node] = ()
     #: Those that the graph around a subgraph may overwrite before the backward pass.
     borrowed: Collection[Node] = ()
+    #: A function's backward graph is traced under the autocast of its forward pass, and may run
+    #: without it.
+    knows_autocast: bool = True
 
 
 class Replacement(NamedTuple):
@@ -67,7 +70,7 @@ def plan(graph: Graph, inputs: Inputs, options: Options) -> list[Replacement]:
     if any(torch_internals.opens_dual_level(node.target) for node in graph.nodes):
         log.left([], "it opens a level of forward-mode AD")
         return []
-    simplify(graph)
+    simplify(graph, knows_autocast=inputs.knows_autocast)
     analysis = Analysis(graph, inputs.checked)
     returned = graph.output_node().all_input_nodes
     memory = saving.Memory(analysis, inputs.state, [*inputs.borrowed, *returned])

@@ -7,6 +7,7 @@ counted from the last, which is -1.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,6 +27,11 @@ from cudnn_act.torch.functions import FROM_TORCH, ByResult, Row, Saves
 
 #: Adds a statement, given its name and arguments, and gives a reference to its value.
 Emit: TypeAlias = Callable[..., Any]
+
+
+_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+#: A group norm saves two float32 values for each channel of each sample.
+_LEAST_PLANE = 8
 
 
 class Rowwise(NamedTuple):
@@ -238,6 +244,7 @@ def _layer_norm(
     weight: Node | None = None,
     bias: Node | None = None,
     eps: object = 1e-5,
+    cudnn_enable: bool = True,
 ) -> Rowwise:
     axes = _last(len(normalized_shape))
     args = input, axes, weight, bias, eps
@@ -250,6 +257,7 @@ def _group_norm(
     weight: Node | None = None,
     bias: Node | None = None,
     eps: object = 1e-5,
+    cudnn_enabled: bool = True,
 ) -> Rowwise:
     if type(num_groups) is not int:
         raise TypeError
@@ -316,8 +324,11 @@ def parsed(node: Node, call: NodeCall) -> Rowwise | str:
         return "its operand is empty, or has no axes"
     if torch.promote_types(x.dtype, dtype) is not dtype or x.dtype is torch.bool:
         return "it converts its operand first"
+    if call.name == "group_norm" and math.prod(hints(x.shape)[2:]) < _LEAST_PLANE:
+        return "its statistics for each channel would take about as much memory as its result"
     try:
-        found = _CALLS[call.name](*call.args, **call.kwargs)
+        named = {_NUMPYS_NAMES.get(name, name): value for name, value in call.kwargs.items()}
+        found = _CALLS[call.name](*call.args, **named)
     except TypeError:
         return "it has an option that no kernel has"
     kinds = {example(each).dtype for each in found.parameters}

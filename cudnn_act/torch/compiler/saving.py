@@ -22,10 +22,19 @@ from cudnn_act.torch.compiler.effects import (
     POOLS,
     PRODUCTS,
     call_of,
+    factors_of,
     is_only_read,
     views_of,
 )
-from cudnn_act.torch.compiler.metadata import elements, example, hint, same_shape, storage
+from cudnn_act.torch.compiler.metadata import (
+    elements,
+    example,
+    hint,
+    is_dense,
+    is_row_major,
+    same_shape,
+    storage,
+)
 from cudnn_act.torch.compiler.region_formula import Body, Ref
 from cudnn_act.torch.compiler.rowwise import ROWS
 from cudnn_act.torch.compiler.steps import Analysis
@@ -44,6 +53,8 @@ class Cut(NamedTuple):
     saved: list[int]
     #: The saved values whose statements must take their derivatives from them.
     by_result: list[int]
+    #: The saved arguments that must be copied first.
+    copied: list[int]
     #: For each result that can be recomputed, the later ops that would save it.
     consumers: dict[int, list[Node]]
 
@@ -73,7 +84,12 @@ class Memory:
             call = call_of(user)
             if not (call and call.name in PRODUCTS | POOLS and _requires_grad(user)):
                 continue
-            factors = call.args[1:3] if "add" in call.name else call.args[:2]
+            is_flattened = call.name == "linear" and is_dense(view) and example(view).ndim > 2
+            is_copied = is_flattened and not is_row_major(example(view))
+            is_copied |= example(user).dtype is not example(node).dtype  # as by autocast
+            if is_copied:
+                continue
+            factors = factors_of(call)
             is_bilinear = "mm" in call.name or call.name in ("linear", "matmul")
             # Such a product saves each factor for the other one's gradient.
             if not is_bilinear or any(
@@ -105,6 +121,9 @@ def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut | str:
         is_borrowed = storage(node) in memory.borrowed and draft.numbers[node] not in needs
         if is_borrowed or (node not in targets and analysis.may_be_overwritten(node, region.last)):
             prices[draft.numbers[node]] = _FORBIDDEN
+    volatile = _volatile(draft, memory, needs)
+    for number in volatile - prices.keys():
+        prices[number] = _INTERMEDIATE * elements(draft.nodes[number]) * draft.dtype(number).size
     consumers: dict[int, list[Node]] = {}
     for number, node in zip(draft.results, results, strict=True):
         is_saved = number in needs or analysis.steps[draft.nodes[number]].saves_result
@@ -137,7 +156,23 @@ def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut | str:
         for n in saved
         if _may_go_by_result(draft, n) and draft.statements[n].operands[0] not in known
     ]
-    return Cut(saved, by_result, consumers)
+    return Cut(saved, by_result, [n for n in saved if n in volatile], consumers)
+
+
+def _volatile(draft: Draft, memory: Memory, needs: set[int]) -> set[int]:
+    """The buffers whose later values would spoil gradients that torch gets right.
+
+    Modules update their buffers in ways that no version counter sees: through ``.data``, or as a
+    batch norm does when it is next called in training.
+    """
+    steps = draft.region.steps
+    statistics = [n for s in steps if s.call.name == "batch_norm" for n in s.tensors[1:3]]
+    return {
+        draft.numbers[node]
+        for node in draft.region.tensors
+        if storage(node) in memory.state and not example(node).requires_grad
+        if node in statistics or draft.numbers[node] not in needs
+    }
 
 
 def _minimum_cut(draft: Draft, memory: Memory, prices: dict[int, int], needs: set[int]) -> set[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from cudnn_act.torch.compiler.effects import (
     NodeCall,
     call_of,
     effect_of,
+    factors_of,
     is_only_read,
     name_of,
     rotate,
@@ -35,9 +36,9 @@ _MOVES = frozenset(
 AUTOCAST = "cudnn_act: autocast"
 
 
-def simplify(graph: Graph) -> None:
-    edits: Sequence[Callable[[Node, NodeCall], None]] = _skip_if_idle, _find_rotation, _cast_early
-    for edit in edits:
+def simplify(graph: Graph, *, knows_autocast: bool) -> None:
+    """``knows_autocast`` says that the graph runs under the autocast that it was traced with."""
+    for edit in (_skip_if_idle, _find_rotation, *[_cast_early] * knows_autocast):
         for node in list(graph.nodes):
             if (call := call_of(node)) and call.args and is_dense(node):
                 edit(node, call)
@@ -64,7 +65,7 @@ def _skip_if_idle(node: Node, call: NodeCall) -> None:
 
 def _is_private(node: Node) -> bool:
     """Whether it is new memory, which keeps its values and stays within the graph."""
-    if effect_of(node) is Effect.VIEW and name_of(node) in _MOVES:
+    if _is_move(node):
         return _is_private(node.all_input_nodes[0])
     return effect_of(node) in (Effect.FRESH, Effect.UPDATING) and is_only_read(node)
 
@@ -89,6 +90,12 @@ def _find_rotation(node: Node, call: NodeCall) -> None:
         return
     first, second = parts[1], parts[0].all_input_nodes[0]
     if (x := _whole_of(first, second, interleaved)) is None:
+        return
+    spelling = {first, second, parts[0], joined} - {node}
+    users = (
+        user for each in spelling for user in each.users if effect_of(user) is not Effect.QUERY
+    )
+    if not {*spelling, node}.issuperset(users):  # others would get no gradient from the rotation
         return
     between = itertools.takewhile(lambda each: each is not node, _from(parts[0]))
     if Effect.UNKNOWN in map(effect_of, between) or not same_shape(example(x), example(node)):
@@ -159,14 +166,16 @@ def _cast_early(product: Node, call: NodeCall) -> None:
     dtype = example(product).dtype
     if call.name not in PRODUCTS or call.in_place or dtype.itemsize != 2:
         return
-    for operand in product.all_input_nodes:
+    for operand in dict.fromkeys(factors_of(call)):
         if not is_dense(operand) or example(operand).dtype is not torch.float32:
             continue
         source, moves = operand, list[Node]()
-        while name_of(source) in _MOVES or _is_alias(source):
+        while _is_move(source) or _is_alias(source):
             moves += [source] * (not _is_alias(source))
             source = source.all_input_nodes[0]
         if not _is_elementwise(source) or _is_exposed(source, product):
+            continue
+        if moves and not is_only_read(moves[-1]):  # a hook on a view would miss this gradient
             continue
         narrow = source.all_input_nodes[0]
         is_round_trip = name_of(source) in CASTS and example(narrow).dtype is dtype
@@ -186,6 +195,11 @@ def _is_in_place_of(given: Node, cast: Node) -> bool:
     return (a.device, a.requires_grad) == (b.device, b.requires_grad) and laid_out_alike(a, b)
 
 
+def _is_move(node: Node) -> bool:
+    """``view`` may also take the bits for another dtype."""
+    return name_of(node) in _MOVES and example(node).dtype is example(node.all_input_nodes[0]).dtype
+
+
 def _is_alias(node: Node) -> bool:
     return name_of(node) in CASTS and example(node) is example(node.all_input_nodes[0])
 
@@ -201,7 +215,7 @@ def _is_elementwise(node: Node) -> bool:
 def _is_exposed(source: Node, product: Node) -> bool:
     """Whether anything may write to it, or change a mode, before the product reads it."""
     between = list(itertools.takewhile(lambda each: each is not product, _from(source.next)))
-    unknown = [node for node in between if effect_of(node) is Effect.UNKNOWN]
+    unknown = [node for node in between if effect_of(node) in (Effect.UNKNOWN, Effect.UPDATING)]
     if not unknown:
         return False
     if effect_of(source) is Effect.UNKNOWN:  # it works in place, so older views have its memory too

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.operation import Operation
-from cudnn_act.torch.compiler.launchers import Launcher, Padding, is_frozen
+from cudnn_act.torch.compiler.launchers import Launcher, Padding, Result, is_frozen
 from cudnn_act.torch.compiler.recomputing import Kept, Recomputation, noting
 
 
@@ -30,12 +29,15 @@ class Tracked(NamedTuple):
     """All that the node does. *Arguments* and *stored* are what its kernel takes and gives."""
 
     kernel: Launcher
-    #: For each of the node's results, its place among the stored. Autocast's casts share one.
-    results: Sequence[int]
+    results: Sequence[Result]
     #: The padding that its one result has, if any.
     padding: Padding | None
     saved_arguments: Sequence[int]
+    #: Those of them of which a copy is saved.
+    copied: Collection[int]
     saved_stored: Sequence[int]
+    #: The shape of the marker. See ``_marker``.
+    identity: int
     #: The other tensors among the arguments, each with one value of its dtype and device.
     unsaved: dict[int, Tensor]
     #: Its arguments are the kernel's, and then the stored values that were saved.
@@ -70,29 +72,31 @@ class Region(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Tracked, unsaved: list[object], *values: Any) -> tuple[Tensor, ...]:
         stored = plan.kernel(*values)
-        results = [stored[n].detach() for n in plan.results]
         kept = [_as_operand(stored[n], plan.padding if n == 0 else None) for n in plan.saved_stored]
         # Autograd cannot save a tensor that was made in inference mode.
-        given = (values[n] for n in plan.saved_arguments)
-        ctx.save_for_backward(*[v.clone() if is_frozen(v) else v for v in given], *kept)
+        given = [
+            values[n].clone() if n in plan.copied or is_frozen(values[n]) else values[n]
+            for n in plan.saved_arguments
+        ]
+        marker = [_marker(plan.identity)] if torch_internals.is_checkpointing() else []
+        ctx.save_for_backward(*given, *kept, *marker)
         ctx.set_materialize_grads(False)  # None is a zero that the kernel need not read
-        ctx.plan, ctx.unsaved = plan, unsaved
-        return tuple(results)
+        ctx.plan, ctx.unsaved, ctx.has_saved = plan, unsaved, bool(given or kept or marker)
+        return tuple([result.of(stored) for result in plan.results])
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
         plan: Tracked = ctx.plan
-        if plan.padding and dys[0] is not None:
-            dys = (plan.padding.inside(dys[0]),)
+        pairs = zip(plan.results, dys, strict=True)
+        dys = tuple([r.as_stored(dy) if r.as_stored and dy is not None else dy for r, dy in pairs])
         given = sum(1 << n for n, dy in enumerate(dys) if dy is not None)
         wanted = [n for n, need in enumerate(ctx.needs_input_grad[2:]) if need]
         wanted = [n for n in wanted if plan.reaches[n] & given]
+        saved = ctx.saved_tensors if ctx.has_saved else ()  # or a second pass would be an error
         found = {n: dys[plan.from_dy[n]] for n in wanted if n in plan.from_dy}
         if rest := sorted({plan.from_argument.get(n, n) for n in wanted if n not in found}):
             wrt = tuple([plan.gradient.names[n] for n in rest])
-            found.update(
-                zip(rest, plan.backward(dys, _values(ctx, ctx.saved_tensors), wrt), strict=True)
-            )
+            found.update(zip(rest, plan.backward(dys, _values(ctx, saved), wrt), strict=True))
         gradients: list[Tensor | None] = [None] * len(ctx.unsaved)
         for n in wanted:
             gradients[n] = found[n if n in found else plan.from_argument[n]]
@@ -110,7 +114,7 @@ def _values(ctx: Any, saved: Sequence[object]) -> tuple[object, ...]:
     values, places = list(ctx.unsaved), ctx.plan.saved_arguments
     for place, tensor in zip(places, saved, strict=False):
         values[place] = tensor
-    return (*values, *saved[len(places) :])
+    return (*values, *saved[len(places) : len(places) + len(ctx.plan.saved_stored)])
 
 
 _stand_ins, _region = map(torch_internals.bare_apply, (StandIns, Region))
@@ -122,21 +126,17 @@ def blank(like: Tensor) -> Tensor:
     return torch.full((), math.nan, device=like.device).to(like.dtype)
 
 
-def launcher(plan: Tracked, identity: str) -> Launcher:
+def launcher(plan: Tracked) -> Launcher:
     """It gives the results, and then a ``Recomputation`` or None for each recipe."""
-    checksum, nothing = zlib.crc32(identity.encode()), (None,) * len(plan.recipes)
+    nothing = (None,) * len(plan.recipes)
 
     def fused_and_tracked(*values: Any) -> tuple[object, ...]:
         unsaved, hooks = _without_tensors(plan, values), torch_internals.saved_hooks()
         saved: list[Any] = []
-        if hooks is None:
+        if hooks is None or torch_internals.is_checkpointing():
             results = _region(plan, unsaved, *values)
-            if nothing and (node := results[0].grad_fn):
+            if nothing and hooks is None and (node := results[0].grad_fn):
                 saved = list(map(Kept.of, node.saved_tensors))
-        elif torch_internals.is_checkpointing():
-            marker, results = _marker(checksum), _region(plan, unsaved, *values)
-            if node := results[0].grad_fn:
-                node.metadata["marker"] = marker  # `checkpoint` only compares what is still alive
         else:
             with noting(hooks, saved):
                 results = _region(plan, unsaved, *values)
@@ -169,11 +169,11 @@ def _without_tensors(plan: Tracked, values: Sequence[Any]) -> list[object]:
     return found
 
 
-def _marker(checksum: int) -> Tensor:
-    """Save an empty tensor, whose shape stands for the region and its cut.
+def _marker(identity: int) -> Tensor:
+    """An empty tensor to save, whose shape stands for the region and its cut.
 
     ``checkpoint`` hands each node the tensors that its second pass saves in the same place, and
     only compares their shapes and dtypes. Should that pass run other code, as when Dynamo has given
     up on the function, the marker makes this an error and not a wrong gradient.
     """
-    return torch.empty(0, checksum, device="cpu", requires_grad=True).sin()
+    return torch.empty(0, identity, device="cpu")

@@ -511,7 +511,7 @@ def test_the_log_accounts_for_each_op_with_its_line_and_its_reason(torch, usual,
     line = function.__code__.co_firstlineno
     want = {
         f"left add at {__file__}:{line + 1}": "others may see",
-        f"left flip at {__file__}:{line + 2}": "no region has this op",
+        f"left flip at {__file__}:{line + 2}": "no region takes this function",
         f"fused mul, relu, pad at {__file__}:{line + 2}": "into its padding",
         f"left sin, mul at {__file__}:{line + 3}": "too small",
         f"left gt at {__file__}:{line + 3}": "is a condition",

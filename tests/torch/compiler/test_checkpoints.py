@@ -146,6 +146,21 @@ def test_a_block_with_a_side_effect_is_fused_and_has_it_once(torch, fast, checkp
     assert_alike(torch, found, gradient(torch, function, x))
 
 
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_backward_frees_a_blocks_input_while_the_loss_lives_on(torch, fast, checkpoint, where):
+    def block(t):
+        return ((t * 2 + 1) @ t).sin() * t
+
+    x = torch.ones(4, 4, requires_grad=True) * 1
+    f = fast(lambda t: checkpoint(block, t)) if where == "inside" else fast(block)
+    loss, memory = (f(x) if where == "inside" else checkpoint(f, x)).sum(), x.untyped_storage()
+    memory = weakref.ref(memory)
+    del x
+    loss.backward()
+    gc.collect()
+    assert memory() is None
+
+
 def test_an_overwritten_input_of_a_block_is_an_error(torch, usual, checkpoint):
     x = torch.ones(4, requires_grad=True) * 1
     y = usual(lambda x: checkpoint(lambda t: (t * 2).sin(), x))(x)

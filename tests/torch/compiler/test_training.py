@@ -4,7 +4,9 @@ import contextlib
 import copy
 import functools
 import gc
+import types
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -82,6 +84,14 @@ def test_no_derivative_reads_a_value_that_was_not_saved(torch, fast, caplog, mov
         )  # where torch's softplus has one side's slope, and the other's curvature
         assert_alike(torch, found[:, defined], want[:, defined], msg=lambda m, n=n: f"{n}: {m}")
     assert len(fused(caplog)) == len(calls)
+
+
+def test_a_region_that_saves_nothing_needs_no_retain_graph(torch, fast, randn, caplog):
+    a, b = randn(3, grad=True), randn(3, grad=True)
+    y = fast(lambda a, b: a + b - a.neg())(a, b)
+    for _ in range(2):
+        y.sum().backward()
+    assert (a.grad.tolist(), b.grad.tolist(), len(fused(caplog))) == ([4] * 3, [2] * 3, 1)
 
 
 def test_an_input_on_which_only_an_unused_result_depends_gets_no_gradient(torch, fast, randn):
@@ -315,6 +325,121 @@ def test_autocasts_cast_is_left_where_something_lies_between(torch, fast, randn,
         found, want = fast(function)(x, weight), function(x, weight)
     assert_alike(torch, found, want)
     assert [each.requires_grad for each in found] == [True, False, True]
+
+
+def seen_by_others(torch):
+    """In each, something else sees a tensor that an edit of the graph might have bypassed."""
+    functional = torch.nn.functional
+
+    def a_view_is_hooked(x, w):
+        view = (x.tanh() * 2).view(2, 2, 8)
+        y = functional.linear(view, w)
+        view.register_hook(lambda dy: dy * 3)
+        return y, x
+
+    def a_view_is_returned(x, w):
+        return functional.linear(view := (x.tanh() * 2).view(2, 2, 8), w), view
+
+    def a_half_is_returned(x, w):
+        half = x[..., 4:]
+        return torch.cat((-half, x[..., :4]), -1) * 2 + x, half
+
+    def the_stack_is_overwritten(x, w):
+        rotated = (stacked := torch.stack((-x[..., 1::2], x[..., ::2]), -1)).flatten(-2)
+        stacked.mul_(2)
+        return rotated + 1, x
+
+    def its_bits_are_viewed(x, w):
+        bits = (w.detach() * 2 + 1).view(torch.int32).view(torch.float32)
+        return functional.linear(x, bits), x
+
+    def an_embedding_renormalises_it(x, w):
+        table = w.detach() * 2 + 1
+        rows = functional.embedding(torch.arange(3, device=x.device), table, max_norm=1.0)
+        return functional.linear(x, table) + rows.sum(), x
+
+    return {name: f for name, f in locals().items() if name not in ("torch", "functional")}
+
+
+@pytest.mark.parametrize("name", seen_by_others(types.SimpleNamespace(nn=mock.Mock())))
+def test_no_edit_hides_a_tensor_from_others(torch, fast, randn, device, name):
+    function, x, w = seen_by_others(torch)[name], randn(4, 8, grad=True), randn(3, 8, grad=True)
+
+    def outcome(f):
+        with torch.autocast(device.type, torch.bfloat16):
+            y, other = f(x, w)
+        return y, torch.autograd.grad(y.float().sum(), other)
+
+    assert_alike(torch, outcome(fast(function, fullgraph=False)), outcome(function))
+
+
+def test_a_float32_mask_beside_16_bit_attention_is_not_cast(torch, fast, randn):
+    def function(q, mask):
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q, (1 - mask) * -1e9)
+
+    q, mask = randn(1, 1, 4, 4, dtype=torch.float16), randn(4, 4).fill_(1).tril(-1)
+    assert_alike(torch, fast(function)(q, mask), function(q, mask))
+
+
+def test_a_functions_backward_is_not_cast_as_its_forward_was(torch, fast, randn, device):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(w)
+            return x @ w
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy.float() @ (ctx.saved_tensors[0] * 2).t(), None
+
+    def gradient(f):
+        with torch.autocast(device.type, torch.bfloat16):
+            y = f(x, w)
+        return torch.autograd.grad(y.sum(), x)
+
+    x, w, function = randn(4, 8, grad=True), randn(8, 3), lambda x, w: Product.apply(x, w)
+    assert_alike(torch, gradient(fast(function, fullgraph=False)), gradient(function))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_buffers_may_be_updated_before_the_backward_pass(torch, fast, randn, caplog, recompute):
+    nn, x = torch.nn, randn(16, 4)
+
+    class Centred(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.sin() * x - self.centre)
+
+    layers = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 4), Centred(4, 2)
+    layers[-1].centre = nn.Buffer(torch.ones(4))
+    model = nn.Sequential(*layers).to(x.device)
+
+    def gradients(compile):
+        own = copy.deepcopy(model).eval()
+        loss = compile(own)(x).square().sum()
+        own.train()(x * 3 + 5)
+        own[-1].centre.data.mul_(7)
+        return torch.autograd.grad(loss, [own[1].bias, own[3].weight, own[4].weight])
+
+    found = gradients(functools.partial(fast, options={"recompute": recompute}))
+    assert_alike(torch, found, gradients(lambda f: f), rtol=1e-5, atol=1e-4)
+    assert len(fused(caplog)) == 2
+
+
+def test_a_product_holds_autocasts_copy_and_not_its_operand(torch, fast, randn, device):
+    def function(x, b, w):
+        return x @ w + (x * 2 + b) @ w
+
+    args = randn(5, 8, grad=True), randn(8, grad=True), randn(8, 2, grad=True)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert sizes_saved(torch, fast(function), *args) == [2, 2]
+
+
+def test_a_reshaped_result_is_no_view(torch, fast, randn):
+    def function(x):
+        return (x * x).sum(1), torch.nn.functional.group_norm(x, 2).relu()
+
+    for result in fast(function)(randn(3, 4, 8, grad=True)):
+        assert not result.detach_().requires_grad
 
 
 def test_the_profiler_names_each_kernel(torch, fast, randn):
