@@ -157,6 +157,33 @@ def physics() -> Iterator[Row]:
         yield {"activation": activation, "seconds": race(steps, 41), "first_call": first}
 
 
+def _critic_step(critic: Any, images: torch.Tensor) -> None:
+    """The gradient penalty of WGAN-GP."""
+    critic.zero_grad()
+    (slope,) = torch.autograd.grad(critic(images).sum(), images, create_graph=True)
+    (slope.flatten(1).norm(dim=1) - 1).square().mean().backward()
+
+
+def converted() -> Iterator[Row]:
+    nn, sizes = torch.nn, ((3, 32), (32, 64), (64, 128))
+    layers = [each for size in sizes for each in (nn.Conv2d(*size, 4, 2, 1), nn.LeakyReLU(0.2))]
+    critic = nn.Sequential(*layers, nn.Conv2d(128, 1, 4))
+    cases = {
+        "WGAN-GP, training": (_critic_step, critic, torch.randn(64, 3, 32, 32).requires_grad_())
+    }
+    cases |= {f"{name}, inference": (infer, *build(name)) for name in MODELS}
+    for name in ("MobileNetV2", "ViT", "GPT-2"):
+        program = models.build(name)
+        cases[f"{name}, training"] = (
+            lambda m, p: train(p._replace(model=m), m),
+            program.model,
+            program,
+        )
+    for name, (step, model, given) in cases.items():
+        both = {"eager": model, "ours": cat.convert(copy.deepcopy(model))}
+        yield {"model": name, "seconds": compare(step, both, given, 21)}
+
+
 def first_call() -> Iterator[Row]:
     for name in (*MODELS, *FIRST_STEPS):
         yield {"model": name, "seconds": {who: first_seconds(name, who) for who in BACKENDS}}
@@ -174,7 +201,7 @@ def first_seconds(program: str, who: str) -> float:
     return float(printed)
 
 
-SECTIONS = (inference, training, footprints, decoding, physics, first_call)
+SECTIONS = (inference, training, footprints, decoding, physics, converted, first_call)
 
 if __name__ == "__main__":
     program, who = sys.argv[1:]

@@ -16,7 +16,7 @@ from cudnn_act import ops
 from cudnn_act.op import fuse
 from cudnn_act.ops.define import definition_of
 from cudnn_act.torch import functions, kinks, modules
-from cudnn_act.torch.twins import Attempt, FromResult, is_dense_float, is_moderate, twin_of
+from cudnn_act.torch.twins import MARK, Attempt, FromResult, is_dense_float, is_moderate, twin_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,8 +25,6 @@ _TWINS = {
     for name, twin in vars(modules).items()
     if isinstance(twin, type) and twin.__module__ == modules.__name__ and hasattr(nn, name)
 }
-#: The attribute of a converted module. Saved models have it, so it must keep its name.
-_MARK = "_converted_by_cudnn_act"
 
 
 def convert(model: Model) -> Model:
@@ -43,7 +41,7 @@ def convert(model: Model) -> Model:
         original = type_before_parametrizations(module)
         if twin := _TWINS.get(original) or _twin_for_transformers(original):
             module.__class__ = _rebased(type(module), original, twin)
-            vars(module)[_MARK] = True
+            vars(module)[MARK] = True
             if isinstance(module, FromResult) and module._parent_saves_result():
                 module.saves = "input" if module._why_not_output() else "output"
     return model
@@ -52,7 +50,7 @@ def convert(model: Model) -> Model:
 def revert(model: Model) -> Model:
     """Undo ``convert``, in place. Twins that were not made by it stay."""
     for module in _modules_of(model):
-        if vars(module).pop(_MARK, False):
+        if vars(module).pop(MARK, False):
             vars(module).pop("saves", None)
             if twin := next(filter(_is_ours, type(module).__mro__), None):
                 original = next(base for base in twin.__mro__ if not _is_ours(base))

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from cudnn_act import ops
-from cudnn_act.formula.channels import channel_shape
+from cudnn_act.formula.channels import channel_shape, halves
+from cudnn_act.formula.graph import Value
 from cudnn_act.op import Op
+from cudnn_act.ops.define import builtin
 from cudnn_act.torch import functions, kinks
 from cudnn_act.torch.twins import (
     Attempt,
@@ -21,11 +23,18 @@ from cudnn_act.torch.twins import (
     has_kernels,
     is_dense_float,
     is_moderate,
+    piecewise_twin_of,
     twin_of,
 )
 
 _hardtanh = calling(functions.clip_with_flat_ends, "min_val", "max_val", like=ops.clip)
 _softplus = calling(functions.softplus_with_threshold, "beta", "threshold", has_inplace=False)
+
+
+@builtin
+def _glu_of_halves(x: Value) -> Any:
+    up, gate = halves(x, interleaved=False)
+    return ops.glu(gate, up)
 
 
 def _along_dim(op: Op) -> Attempt:
@@ -68,6 +77,13 @@ class GLU(nn.GLU):
     def _by_kernel(self, input: Tensor) -> Tensor:
         if (size := input.size(self.dim)) % 2:
             raise ValueError(f"GLU halves dimension {self.dim}, which must be even, got {size}")
+        if input.requires_grad and input.is_contiguous() and input.numel():
+            # One kernel then writes both halves of the gradient, which need not be joined.
+            axis, shape = self.dim % input.dim(), input.shape
+            y = _glu_of_halves(input.flatten(axis))
+            return (
+                y.view(*shape[:axis], size // 2, *shape[axis + 1 :]) if y.dim() < len(shape) else y
+            )
         up, gate = input.chunk(2, self.dim)
         return ops.glu(gate, up)
 
@@ -80,19 +96,21 @@ class Hardshrink(nn.Hardshrink):
     def _by_kernel(self, input: Tensor) -> Tensor | None:
         return kinks.hardshrink(input, self.lambd, input.dtype) if is_moderate(self.lambd) else None
 
-    forward = twin_of(nn.Hardshrink.forward, _by_kernel)
+    forward = piecewise_twin_of(nn.Hardshrink.forward, _by_kernel)
 
 
 class Hardsigmoid(FromResult, nn.Hardsigmoid):
     """``torch.nn.Hardsigmoid``, computed by ``ca.hardsigmoid`` with a slope of 1/6."""
 
-    forward = twin_of(nn.Hardsigmoid.forward, calling(kinks.hardsigmoid, like=ops.hardsigmoid))
+    forward = piecewise_twin_of(
+        nn.Hardsigmoid.forward, calling(kinks.hardsigmoid, like=ops.hardsigmoid)
+    )
 
 
 class Hardswish(nn.Hardswish):
     """``torch.nn.Hardswish``, computed by ``ca.hardswish``."""
 
-    forward = twin_of(nn.Hardswish.forward, calling(ops.hardswish))
+    forward = piecewise_twin_of(nn.Hardswish.forward, calling(ops.hardswish))
 
 
 class Hardtanh(FromResult, nn.Hardtanh):
@@ -103,13 +121,13 @@ class Hardtanh(FromResult, nn.Hardtanh):
         is_usual = is_moderate(low) and is_moderate(high) and low <= high
         return _hardtanh(self, input) if is_usual else None
 
-    forward = twin_of(nn.Hardtanh.forward, _by_kernel)
+    forward = piecewise_twin_of(nn.Hardtanh.forward, _by_kernel)
 
 
 class LeakyReLU(FromResult, nn.LeakyReLU):
     """``torch.nn.LeakyReLU``, computed by ``ca.leaky_relu``."""
 
-    forward = twin_of(nn.LeakyReLU.forward, calling(ops.leaky_relu, "negative_slope"))
+    forward = piecewise_twin_of(nn.LeakyReLU.forward, calling(ops.leaky_relu, "negative_slope"))
 
     def _why_not_output(self) -> str | None:
         return "a negative_slope of 0 or more" if self.negative_slope < 0 else None
@@ -151,13 +169,13 @@ class PReLU(nn.PReLU):
             input = input.to(torch.get_autocast_dtype(input.device.type))
         return ops.prelu(input, weight)
 
-    forward = twin_of(nn.PReLU.forward, _by_kernel)
+    forward = piecewise_twin_of(nn.PReLU.forward, _by_kernel, gains_in_training=True)
 
 
 class ReLU(FromResult, nn.ReLU):
     """``torch.nn.ReLU``, computed by ``ca.relu``."""
 
-    forward = twin_of(nn.ReLU.forward, calling(ops.relu))
+    forward = piecewise_twin_of(nn.ReLU.forward, calling(ops.relu))
 
 
 class ReLU6(Hardtanh, nn.ReLU6):
@@ -213,7 +231,7 @@ class Softshrink(nn.Softshrink):
             raise ValueError(f"Softshrink's lambd must be 0 or more, got {self.lambd}")
         return kinks.softshrink(input, self.lambd, input.dtype, "cuda" if input.is_cuda else "cpu")
 
-    forward = twin_of(nn.Softshrink.forward, _by_kernel)
+    forward = piecewise_twin_of(nn.Softshrink.forward, _by_kernel)
 
 
 class Softsign(nn.Softsign):

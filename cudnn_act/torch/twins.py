@@ -25,6 +25,13 @@ from cudnn_act.torch.tensors import FLOATS, backend_for
 #: Runs a twin's kernel. It gives None if that cannot take the module's attributes.
 Attempt = Callable[[Any, Tensor], Tensor | None]
 
+#: The attribute of a converted module. Saved models have it, so it must keep its name.
+MARK = "_converted_by_cudnn_act"
+#: From this many elements on, a kernel's speed outweighs the cost of its call.
+_MANY_ELEMENTS = 1 << 17
+#: glibc maps a block of this many bytes afresh each time.
+_ALWAYS_NEW_PAGES = 32 << 20
+
 _is_compiling = torch.compiler.is_dynamo_compiling
 _FLOATS = frozenset(FLOATS)
 #: torch's functions, by the names of their modules in lower case.
@@ -44,6 +51,33 @@ def twin_of(theirs: Callable[..., Tensor], ours: Attempt) -> Callable[..., Tenso
             if result is not None:
                 return result
         return theirs(self, input)
+
+    return functools.update_wrapper(forward, theirs, assigned=("__doc__",), updated=())
+
+
+def piecewise_twin_of(
+    theirs: Callable[..., Tensor], ours: Attempt, *, gains_in_training: bool = False
+) -> Callable[..., Tensor]:
+    """``twin_of`` for straight pieces, which torch computes as well as a kernel does.
+
+    Mostly it also does so as fast. So a module that ``convert`` made only runs a kernel where that
+    is faster: on a CPU, where torch converts 16 bits slowly and faults in a large result slowly.
+    """
+    twin = twin_of(theirs, ours)
+
+    def gains(module: nn.Module, x: Tensor) -> bool:
+        if _is_compiling() or type(x) is not Tensor or not x.is_cpu or PRIVATE.is_tracing():
+            return False
+        if x.layout is not torch.strided or x.numel() < _MANY_ELEMENTS:
+            return False
+        if x.nbytes >= _ALWAYS_NEW_PAGES and not getattr(module, "inplace", False):
+            return True
+        return gains_in_training if x.requires_grad else x.itemsize == 2
+
+    def forward(self: nn.Module, input: Tensor) -> Tensor:
+        if MARK in self.__dict__ and not gains(self, input):
+            return theirs(self, input)
+        return twin(self, input)
 
     return functools.update_wrapper(forward, theirs, assigned=("__doc__",), updated=())
 
@@ -117,7 +151,7 @@ class FromResult(nn.Module):
     """Gives ``saves=`` to a twin whose gradient follows from its result."""
 
     saves = "input"
-    #: ``convert`` sets it on the module. Saved models have it, so it must keep its name.
+    #: This is ``MARK``, which ``convert`` sets on the module.
     _converted_by_cudnn_act = False
     #: What the parent class saves for the backward pass.
     _parent_saves = Saves.INPUTS

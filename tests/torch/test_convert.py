@@ -8,6 +8,9 @@ import pytest
 from testkit.helpers import python
 from tests.torch.test_modules import IN_PLACE, TWINS, outcome, ran_a_kernel, saved_by
 
+PIECEWISE = ("Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "PReLU", "ReLU")
+PIECEWISE += ("ReLU6", "Softshrink")
+
 
 def kept(torch, module, x):
     """Which of the input, the result and other memory autograd holds."""
@@ -30,10 +33,32 @@ def test_a_converted_module_agrees_and_saves_what_the_original_did(
     module = twins.convert(copy.deepcopy(original.to(x.device)))
     assert type(module) is getattr(twins, name)
     found = outcome(module, x)
-    assert ran_a_kernel(found[0])
+    assert ran_a_kernel(found[0]) == (name not in PIECEWISE)
     torch.testing.assert_close(found, outcome(original, x))
     composite = name in ("LogSigmoid", "Softsign", "Tanhshrink")
     assert kept(torch, module, x) == (["input"] if composite else kept(torch, original, x))
+
+
+@pytest.mark.parametrize("name", PIECEWISE)
+def test_a_converted_piecewise_module_runs_a_kernel_only_where_that_gains(
+    torch, twins, need, monkeypatch, name
+):
+    monkeypatch.setattr(need("cudnn_act.torch.twins"), "_ALWAYS_NEW_PAGES", 1 << 20)
+    operation, ran = need("cudnn_act.calls.operation").Operation, []
+    forward = operation.forward
+    monkeypatch.setattr(operation, "forward", lambda *a, **k: ran.append(1) or forward(*a, **k))
+    for count, dtype, trains, gains in (
+        (1 << 10, torch.bfloat16, False, False),
+        (1 << 17, torch.bfloat16, False, True),
+        (1 << 17, torch.float32, False, False),
+        (1 << 17, torch.float32, True, name == "PReLU"),
+        (1 << 18, torch.float32, True, True),
+    ):
+        original = getattr(torch.nn, name)().to(dtype)
+        x = torch.linspace(-7, 7, count, dtype=dtype, requires_grad=trains)
+        ran.clear()
+        torch.testing.assert_close(twins.convert(copy.deepcopy(original))(x), original(x))
+        assert bool(ran) == gains
 
 
 def test_everything_else_about_a_model_is_kept_and_revert_undoes_it(torch, twins):
@@ -63,7 +88,7 @@ def test_every_activation_of_transformers_converts_and_agrees(torch, twins, need
         assert type(module).__module__.startswith("cudnn_act"), name
         assert isinstance(module, type(original))
         found, want = (outcome(each, x) for each in (module, original))
-        assert ran_a_kernel(found[0]) or name == "linear", name
+        assert ran_a_kernel(found[0]) or type(original).__name__ in (*PIECEWISE, "LinearActivation")
         torch.testing.assert_close(found, want, rtol=2e-5, atol=2e-5, msg=lambda m, n=name: n + m)
         assert len(kept(torch, module, x)) <= len(kept(torch, original, x)), name
         assert (
