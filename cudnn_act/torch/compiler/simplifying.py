@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from cudnn_act.torch.compiler import rowwise
+from cudnn_act.torch.compiler import layouts, rowwise
 from cudnn_act.torch.compiler.effects import (
     CASTS,
     OWN,
@@ -38,7 +39,7 @@ AUTOCAST = "cudnn_act: autocast"
 
 def simplify(graph: Graph, *, knows_autocast: bool) -> None:
     """``knows_autocast`` says that the graph runs under the autocast that it was traced with."""
-    for edit in (_skip_if_idle, _find_rotation, *[_cast_early] * knows_autocast):
+    for edit in (_skip_if_idle, _fold_padding, _find_rotation, *[_cast_early] * knows_autocast):
         for node in list(graph.nodes):
             if (call := call_of(node)) and call.args and is_dense(node):
                 edit(node, call)
@@ -61,6 +62,36 @@ def _skip_if_idle(node: Node, call: NodeCall) -> None:
     if is_idle:
         node.replace_all_uses_with(given)
         node.graph.erase_node(node)
+
+
+def _fold_padding(convolution: Node, call: NodeCall) -> None:
+    """Have a convolution add the zeros itself, if there are as many before as after."""
+    pad, own = call.args[0], call.argument(4, "padding", 0)
+    if (
+        call.name not in ("conv1d", "conv2d", "conv3d")
+        or name_of(pad) != "pad"
+        or len(call.args) < 5
+    ):
+        return
+    padding: Any = call_of(pad)
+    given, amounts, axes = padding.args[0], padding.argument(1, "pad"), int(call.name[4])
+    own = (own,) * axes if isinstance(own, int) else own
+    if (
+        padding.argument(2, "mode", "constant") == "constant"
+        and padding.argument(3, "value") in (None, 0)
+        and all(isinstance(each, tuple | list) for each in (amounts, own))
+        and all(isinstance(n, int) and n >= 0 for n in (*amounts, *own))
+        and len(amounts) == 2 * len(own) == 2 * axes
+        and amounts[::2] == amounts[1::2]
+        and len(pad.users) == convolution.args.count(pad) == 1
+        and is_dense(given)
+        and example(given).requires_grad == example(pad).requires_grad
+        and layouts.order_of(example(given)) == layouts.order_of(example(pad))
+        and _is_private(given)
+    ):
+        convolution.update_arg(0, given)
+        convolution.update_arg(4, tuple(map(operator.add, own, amounts[::-2])))
+        pad.graph.erase_node(pad)
 
 
 def _is_private(node: Node) -> bool:

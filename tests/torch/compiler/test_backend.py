@@ -189,6 +189,30 @@ def test_a_result_is_written_straight_into_its_padding(torch, fast, randn, caplo
     assert caplog.text.count("into ") == 2 * any(amounts)  # for the first size, and all others
 
 
+@pytest.mark.parametrize(
+    ("amounts", "fill", "is_folded"),
+    [
+        ((2, 2, 1, 1), 0, True),
+        ((2, 2, 1, 1), 1, False),
+        ((0, 1, 0, 1), 0, False),
+        ((1, 1), 0, False),
+    ],
+)
+def test_a_convolution_takes_over_an_even_padding_with_zeros(
+    torch, fast, randn, caplog, amounts, fill, is_folded
+):
+    def function(x, w):
+        padded = torch.nn.functional.pad((x * 2).tanh(), amounts, value=fill)
+        return torch.nn.functional.conv2d(padded, w, None, 2, (0, 1))
+
+    args = randn(2, 3, 5, 6, grad=True), randn(4, 3, 3, 3, grad=True)
+    found, want = (
+        (y := f(*args), torch.autograd.grad(y.sum(), args)) for f in (fast(function), function)
+    )
+    assert_alike(torch, found, want, rtol=1e-5, atol=1e-4)
+    assert ("tanh, pad" not in caplog.text) == is_folded
+
+
 def hazards(torch):
     def an_input_is_overwritten_in_between(x, y):
         a = x.sin() + 1
