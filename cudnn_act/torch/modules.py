@@ -81,9 +81,10 @@ class GLU(nn.GLU):
             # One kernel then writes both halves of the gradient, which need not be joined.
             axis, shape = self.dim % input.dim(), input.shape
             y = _glu_of_halves(input.flatten(axis))
-            return (
-                y.view(*shape[:axis], size // 2, *shape[axis + 1 :]) if y.dim() < len(shape) else y
-            )
+            if y.dim() == len(shape):
+                return y
+            # Autograd would treat a plain view otherwise than torch's result.
+            return torch.ops.aten._unsafe_view(y, (*shape[:axis], size // 2, *shape[axis + 1 :]))
         up, gate = input.chunk(2, self.dim)
         return ops.glu(gate, up)
 

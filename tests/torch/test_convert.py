@@ -61,6 +61,15 @@ def test_a_converted_piecewise_module_runs_a_kernel_only_where_that_gains(
         assert bool(ran) == gains
 
 
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_a_glu_gives_a_tensor_of_its_own_with_torchs_gradient(torch, twins, randn, dim):
+    x = randn(2, 4, 6, grad=True)
+    found, want = (m(x) for m in (twins.convert(torch.nn.GLU(dim)), torch.nn.GLU(dim)))
+    assert not found._is_view()
+    both = [(y, torch.autograd.grad(y, x, want.detach())) for y in (found, want)]
+    torch.testing.assert_close(*both, check_stride=True)
+
+
 def test_everything_else_about_a_model_is_kept_and_revert_undoes_it(torch, twins):
     class Own(torch.nn.ReLU):
         pass

@@ -102,9 +102,7 @@ def _grouped(region: Region, node: Node, shape: Shape) -> Shape:
     """The shape that the kernel sees. With a group norm, it has two axes for the channels."""
     if not (region.groups and _is_split(region, node)):
         return shape
-    axis = len(shape) + _channel_axis(region)
-    split = (region.groups, shape[axis] // region.groups) if shape[axis] > 1 else (1, 1)
-    return (*shape[:axis], *split, *shape[axis + 1 :])
+    return launchers.split_shape(region.groups, _channel_axis(region), shape)
 
 
 def _result(draft: Draft, node: Node, place: int, padding: Padding | None) -> Result:
@@ -162,7 +160,7 @@ def _tracking(
         gradient,
         profiled(f"{name} (backward)", gradient.backward),
         [sum(1 << place for place, each in enumerate(reached) if n in each) for n in arguments],
-        *saving.shared_gradients(draft),
+        *saving.shared_gradients(draft, padding is not None),
         list(map(recipe, cut.consumers)),
     )
     return tracking.launcher(plan)

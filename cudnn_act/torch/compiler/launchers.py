@@ -127,9 +127,14 @@ def selecting(kernel: Launcher, results: Sequence[Result]) -> Launcher:
     return fused_and_selected
 
 
+def split_shape(groups: int, axis: int, shape: Sequence[int]) -> tuple[int, ...]:
+    before, (channels, *after) = shape[:axis], shape[axis:]
+    return (*before, *((groups, channels // groups) if channels > 1 else (1, 1)), *after)
+
+
 def split(groups: int, axis: int, value: Any) -> Any:
     """A view in which the channels at ``axis`` are cut into groups."""
-    return value.unflatten(axis, (groups, -1) if value.shape[axis] > 1 else (1, 1))
+    return value.view(split_shape(groups, axis, value.shape))
 
 
 def grouping(kernel: Launcher, groups: int, axis: int, arguments: Collection[int]) -> Launcher:

@@ -160,17 +160,18 @@ def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut | str:
 
 
 def _volatile(draft: Draft, memory: Memory, needs: set[int]) -> set[int]:
-    """The buffers whose later values would spoil gradients that torch gets right.
+    """The parameters and buffers whose later values would spoil gradients that torch gets right.
 
-    Modules update their buffers in ways that no version counter sees: through ``.data``, or as a
-    batch norm does when it is next called in training.
+    They are updated in ways that no version counter sees: by a fused optimizer, through ``.data``,
+    or as a batch norm does when it is next called in training.
     """
     steps = draft.region.steps
-    statistics = [n for s in steps if s.call.name == "batch_norm" for n in s.tensors[1:3]]
+    frozen = (step for step in steps if step.call.name == "batch_norm" and not step.rows)
+    statistics = [node for step in frozen for node in step.tensors[1:3]]
     return {
         draft.numbers[node]
         for node in draft.region.tensors
-        if storage(node) in memory.state and not example(node).requires_grad
+        if storage(node) in memory.state
         if node in statistics or draft.numbers[node] not in needs
     }
 
@@ -255,12 +256,14 @@ def _may_go_by_result(draft: Draft, number: int) -> bool:
     return (step is None or step.saves_result) and all(is_usual)
 
 
-def shared_gradients(draft: Draft) -> tuple[dict[int, int], dict[int, int]]:
+def shared_gradients(draft: Draft, is_padded: bool) -> tuple[dict[int, int], dict[int, int]]:
     """An addition hands its gradient on as it is, and a kernel need not write copies of that.
 
     Gives the arguments that get a result's dy, each with that result's place, and the arguments
     that get the same gradient as an earlier one.
     """
+    if draft.region.groups or is_padded:
+        return {}, {}  # these would hand on views, and autograd only copies a tensor that it shares
     uses = collections.defaultdict[int, list[int]](list)
     for number, statement in draft.statements.items():
         for operand in statement.operands:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +24,13 @@ from cudnn_act.torch.compiler.effects import (
     rotate,
     views_of,
 )
-from cudnn_act.torch.compiler.metadata import example, is_dense, laid_out_alike, same_shape
+from cudnn_act.torch.compiler.metadata import (
+    elements,
+    example,
+    is_dense,
+    laid_out_alike,
+    same_shape,
+)
 from cudnn_act.torch.functions import FROM_TORCH
 
 #: These move values about, so a cast may come before them as well as after.
@@ -56,7 +61,7 @@ def _skip_if_idle(node: Node, call: NodeCall) -> None:
         amounts = call.argument(1, "pad")
         is_idle = isinstance(amounts, tuple | list) and all(n == 0 for n in amounts)
         is_idle = is_idle and laid_out_alike(example(given), example(node))
-        is_idle = is_idle and _is_private(given) and is_only_read(node)
+        is_idle = is_idle and _may_replace(given, node) and is_only_read(node)
     else:
         return
     if is_idle:
@@ -85,20 +90,37 @@ def _fold_padding(convolution: Node, call: NodeCall) -> None:
         and amounts[::2] == amounts[1::2]
         and len(pad.users) == convolution.args.count(pad) == 1
         and is_dense(given)
-        and example(given).requires_grad == example(pad).requires_grad
+        and elements(given)
         and layouts.order_of(example(given)) == layouts.order_of(example(pad))
-        and _is_private(given)
+        and _may_replace(given, convolution)
     ):
         convolution.update_arg(0, given)
         convolution.update_arg(4, tuple(map(operator.add, own, amounts[::-2])))
         pad.graph.erase_node(pad)
 
 
-def _is_private(node: Node) -> bool:
-    """Whether it is new memory, which keeps its values and stays within the graph."""
-    if _is_move(node):
-        return _is_private(node.all_input_nodes[0])
-    return effect_of(node) in (Effect.FRESH, Effect.UPDATING) and is_only_read(node)
+def _may_replace(given: Node, copy: Node) -> bool:
+    """Whether a later op may read and save a tensor in place of its copy.
+
+    It must be new memory that keeps its values and stays within the graph. No mode such as
+    ``no_grad`` or ``inference_mode`` may have changed since it was made.
+    """
+    while _is_move(given):
+        given = given.all_input_nodes[0]
+    return (
+        effect_of(given) in (Effect.FRESH, Effect.UPDATING)
+        and is_only_read(given)
+        and not any(map(_may_change_a_mode, _between(given, copy)))
+    )
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while (first := first.next) is not last:
+        yield first
+
+
+def _may_change_a_mode(node: Node) -> bool:
+    return effect_of(node) is Effect.UNKNOWN and not isinstance(example(node), torch.Tensor)
 
 
 # Rotary embeddings
@@ -128,7 +150,7 @@ def _find_rotation(node: Node, call: NodeCall) -> None:
     )
     if not {*spelling, node}.issuperset(users):  # others would get no gradient from the rotation
         return
-    between = itertools.takewhile(lambda each: each is not node, _from(parts[0]))
+    between = _between(parts[0], node)
     if Effect.UNKNOWN in map(effect_of, between) or not same_shape(example(x), example(node)):
         return
     if any(example(each).requires_grad != example(x).requires_grad for each in (node, *parts)):
@@ -167,12 +189,6 @@ def _last_slice(index: object, rank: int) -> slice | None:
     return last if index[:-1] in ((...,), (slice(None),) * (rank - 1)) else None
 
 
-def _from(node: Node) -> Any:
-    while True:
-        yield node
-        node = node.next
-
-
 def _erase_if_unused(nodes: Sequence[Node]) -> None:
     """Also erase what only they use, as far as that just moves values or asks for sizes."""
     idle = {*_MOVES, *CASTS, "getitem", "chunk", "split", "neg", "stack"}
@@ -208,22 +224,23 @@ def _cast_early(product: Node, call: NodeCall) -> None:
             continue
         if moves and not is_only_read(moves[-1]):  # a hook on a view would miss this gradient
             continue
-        narrow = source.all_input_nodes[0]
-        is_round_trip = name_of(source) in CASTS and example(narrow).dtype is dtype
-        is_round_trip = is_round_trip and len(source.users) == 1 and _is_private(narrow)
-        value = (
-            narrow if is_round_trip and _is_in_place_of(narrow, source) else _cast(source, dtype)
-        )
+        value = source.all_input_nodes[0] if _is_round_trip(source, dtype) else _cast(source, dtype)
         for move in reversed(moves):
             value = _moved(move, value)
         product.replace_input_with(operand, value)
         _erase_if_unused([operand])
 
 
-def _is_in_place_of(given: Node, cast: Node) -> bool:
-    """Whether a cast has changed nothing but the dtype."""
-    a, b = example(given), example(cast)
-    return (a.device, a.requires_grad) == (b.device, b.requires_grad) and laid_out_alike(a, b)
+def _is_round_trip(cast: Node, dtype: torch.dtype) -> bool:
+    """Whether it only widens a tensor of that dtype, for the one op that will narrow it again."""
+    given = cast.all_input_nodes[0]
+    return (
+        name_of(cast) in CASTS
+        and len(cast.users) == 1
+        and (example(given).dtype, example(given).device) == (dtype, example(cast).device)
+        and laid_out_alike(example(given), example(cast))
+        and _may_replace(given, cast)
+    )
 
 
 def _is_move(node: Node) -> bool:
@@ -245,15 +262,13 @@ def _is_elementwise(node: Node) -> bool:
 
 def _is_exposed(source: Node, product: Node) -> bool:
     """Whether anything may write to it, or change a mode, before the product reads it."""
-    between = list(itertools.takewhile(lambda each: each is not product, _from(source.next)))
-    unknown = [node for node in between if effect_of(node) in (Effect.UNKNOWN, Effect.UPDATING)]
-    if not unknown:
+    effects = Effect.UNKNOWN, Effect.UPDATING
+    if not (writers := [node for node in _between(source, product) if effect_of(node) in effects]):
         return False
     if effect_of(source) is Effect.UNKNOWN:  # it works in place, so older views have its memory too
         return True
     views = set(views_of(source))
-    is_mode = (not isinstance(example(node), torch.Tensor) for node in unknown)
-    return any(is_mode) or any(views.intersection(node.all_input_nodes) for node in unknown)
+    return any(_may_change_a_mode(n) or views.intersection(n.all_input_nodes) for n in writers)
 
 
 def _cast(source: Node, dtype: torch.dtype) -> Node:

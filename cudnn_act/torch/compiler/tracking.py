@@ -75,8 +75,7 @@ class Region(torch.autograd.Function):
         kept = [_as_operand(stored[n], plan.padding if n == 0 else None) for n in plan.saved_stored]
         # Autograd cannot save a tensor that was made in inference mode.
         given = [
-            values[n].clone() if n in plan.copied or is_frozen(values[n]) else values[n]
-            for n in plan.saved_arguments
+            values[n].clone() if is_frozen(values[n]) else values[n] for n in plan.saved_arguments
         ]
         marker = [_marker(plan.identity)] if torch_internals.is_checkpointing() else []
         ctx.save_for_backward(*given, *kept, *marker)
@@ -131,6 +130,8 @@ def launcher(plan: Tracked) -> Launcher:
     nothing = (None,) * len(plan.recipes)
 
     def fused_and_tracked(*values: Any) -> tuple[object, ...]:
+        if plan.copied:
+            values = tuple([v.clone() if n in plan.copied else v for n, v in enumerate(values)])
         unsaved, hooks = _without_tensors(plan, values), torch_internals.saved_hooks()
         saved: list[Any] = []
         if hooks is None or torch_internals.is_checkpointing():

@@ -425,6 +425,66 @@ def test_buffers_may_be_updated_before_the_backward_pass(torch, fast, randn, cap
     assert len(fused(caplog)) == 2
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_an_optimizer_may_step_a_parameter_that_torch_does_not_save(torch, fast, randn, is_fused):
+    def function(x, b, w):
+        return torch.nn.functional.silu(x + b) @ w
+
+    x, start, w = randn(32, 4), randn(4), torch.nn.Parameter(randn(4, 2))
+
+    def gradients(f):
+        loss = f(x, b := torch.nn.Parameter(start.clone()), w).sum()
+        loss.backward(retain_graph=True)
+        torch.optim.AdamW([b], 0.5, fused=is_fused).step()
+        slopes = torch.autograd.grad(loss, [b, w], create_graph=True)
+        return slopes, torch.autograd.grad(slopes[0].sum(), b)
+
+    assert_alike(torch, gradients(fast(function)), gradients(function), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["before a group norm", "after one", "padded", "plain"])
+def test_accumulated_gradients_share_no_memory(torch, fast, randn, form):
+    functional = torch.nn.functional
+    function = {
+        "before a group norm": lambda a, b: functional.group_norm(a + b, 2).tanh(),
+        "after one": lambda a, b: functional.group_norm(a, 2).tanh() + b,
+        "padded": lambda a, b: functional.pad(a.tanh() + b, (0, 0, 0, 0, 1, 1)),
+        "plain": lambda a, b: (a + b).tanh() + a.detach(),
+    }[form]
+    values = randn(2, 2, 4, 8)
+
+    def outcome(f):
+        a, b = (each.clone().requires_grad_() for each in values)
+        dy = function(*values).sin()
+        for _ in range(3):
+            f(a, b).backward(dy)
+        batched = torch.autograd.grad(f(a, b), a, torch.stack([dy, -dy]), is_grads_batched=True)
+        return a.grad, b.grad, dy, batched[0].contiguous()
+
+    assert_alike(torch, outcome(fast(function)), outcome(function))
+
+
+@pytest.mark.parametrize("amounts", [(0, 0), (1, 1)])
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_a_padding_stays_where_its_copy_matters(torch, fast, randn, amounts, mode):
+    functional = torch.nn.functional
+
+    def function(x, w):
+        if mode == "no_grad":
+            h = x.sin()
+            with torch.no_grad():
+                padded = functional.pad(h, amounts)
+        else:
+            with torch.inference_mode():
+                h = x.sin()
+            padded = functional.pad(h, amounts)
+        return functional.conv1d(padded, w, None, 1, 0).sum() + x.sum()
+
+    args = randn(1, 2, 5, grad=True), randn(3, 2, 3, grad=True)
+    found, want = (torch.autograd.grad(f(*args), args) for f in (fast(function), function))
+    assert_alike(torch, found, want)
+
+
 def test_a_product_holds_autocasts_copy_and_not_its_operand(torch, fast, randn, device):
     def function(x, b, w):
         return x @ w + (x * 2 + b) @ w
