@@ -124,26 +124,6 @@ def gradients():
             yield {"op": name, "dtype": dtype.name, "seconds": checked_race(contenders, **BRIEF)}
 
 
-def sizes():
-    """celu from 64 elements to ten times a large size, with one thread and with all."""
-    for count in [1 << n for n in (6, 10, 14, 17, 18, 19, 20, 21, 22, 25)] + [10 * LARGE]:
-        x, out = random(count), random(count)
-        theirs = peers.torch_eager("celu", x, out, CORES)
-
-        def with_threads(threads, x=x, out=out):
-            ca.set_num_threads(threads)
-            return ca.celu(x, out=out)
-
-        contenders = {
-            "ours": functools.partial(with_threads, CORES),
-            "ours, one thread": functools.partial(with_threads, 1),
-            "torch": theirs if count <= LARGE else None,
-        }
-        # torch's threads spin for a while after each call, so it is timed on its own.
-        seconds = race({"torch": contenders.pop("torch")}) | checked_race(contenders, rounds=9)
-        yield {"count": count, "seconds": seconds}
-
-
 def image(shape, channels_last, dtype, seed=0):
     n, c, h, w = shape
     if channels_last:
@@ -180,44 +160,6 @@ def channels():
         }
         for name, contenders in cases.items():
             yield {"op": name, **row, "seconds": checked_race(contenders, rounds=7)}
-
-
-def mixed_orders():
-    """`x + skip` with the two in different memory orders, beside the same in one order."""
-    use_threads(CORES)
-    add = ca.fuse(lambda x, skip: x + skip)
-    for shape, dtype, last, row in batches(np.float32, np.float16):
-        x, same, out = (image(shape, last, dtype) for _ in range(3))
-        other = image(shape, not last, dtype)
-        contenders = {
-            "ours": functools.partial(add, x, other, out=out),
-            "one order": functools.partial(add, x, same, out=out),
-            "torch": functools.partial(torch.add, *map(as_tensor, (x, other)), out=as_tensor(out)),
-        }
-        yield {**row, "seconds": checked_race(contenders, ["one order"], rounds=21)}
-
-
-def mixed_order_sums():
-    """prelu's two gradients with `dy` in the other memory order, beside the same in one order."""
-    use_threads(CORES)
-
-    def ours(dy, x, w):
-        return ca.prelu.backward(dy, x, w, wrt=("x", "slope"))[0]
-
-    def theirs(y, dy, *leaves):
-        return torch.autograd.grad(y, leaves, dy, retain_graph=True)[0]
-
-    for shape, dtype, last, row in batches(np.float32, np.float16):
-        x, same, other = (image(shape, order, dtype) for order in (last, last, not last))
-        same[...] = other
-        x, same, other, w = map(as_tensor, (x, same, other, random(shape[1], dtype)))
-        leaves = [each.detach().requires_grad_() for each in (x, w)]
-        contenders = {
-            "ours": functools.partial(ours, other, x, w),
-            "one order": functools.partial(ours, same, x, w),
-            "torch": functools.partial(theirs, torch.prelu(*leaves), other, *leaves),
-        }
-        yield {**row, "seconds": checked_race(contenders, rounds=7)}
 
 
 def jax_nn():
@@ -298,10 +240,7 @@ SECTIONS = (
     float32,
     other_dtypes,
     gradients,
-    sizes,
     channels,
-    mixed_orders,
-    mixed_order_sums,
     fused,
     jax_nn,
 )

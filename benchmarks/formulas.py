@@ -8,7 +8,7 @@ import torch
 import cudnn_act as ca
 from benchmarks.cpu import BRIEF, CORES, IN_CACHE, checked_race, use_threads
 from benchmarks.peers import as_tensor
-from benchmarks.timing import race, random
+from benchmarks.timing import random
 from benchmarks.workloads import swiglu_fp8, torch_clamped_swiglu, torch_snake, torch_swiglu_fp8
 
 #: The range that each function's inputs are drawn from.
@@ -90,25 +90,4 @@ def formulas():
         yield {"case": case, "seconds": checked_race(contenders, exempt, rounds=21)}
 
 
-@ca.fuse
-def raw_batch_norm(x, mean, variance, gamma, beta):
-    scale = gamma / ca.sqrt(variance + 1e-5)
-    return ca.relu(ca.scale_shift(x, scale, beta - mean * scale))
-
-
-def batch_norm():
-    use_threads(CORES)
-    folded, w = ca.fuse(lambda x, w, b: ca.relu(ca.scale_shift(x, w, b))), np.abs(random(256))
-    for layout, x in (
-        ("NCHW", random((4, 256, 56, 56))),
-        ("NHWC", random((4, 56, 56, 256)).transpose(0, 3, 1, 2)),
-    ):
-        out = np.empty_like(x)
-        contenders = {
-            "raw": functools.partial(raw_batch_norm, x, w, w, w, w, out=out),
-            "folded": functools.partial(folded, x, w, w, out=out),
-        }
-        yield {"layout": layout, "seconds": race(contenders, rounds=41)}
-
-
-SECTIONS = (maths, formulas, batch_norm)
+SECTIONS = (maths, formulas)

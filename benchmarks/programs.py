@@ -95,19 +95,20 @@ def inference() -> Iterator[Row]:
         yield {"model": name, "seconds": compare(infer, variants(model, *BACKENDS), given, 31)}
 
 
-def _trainers(name: str) -> tuple[models.Program, dict[str, Any]]:
+def _trainers(name: str, batch: int = 8) -> tuple[models.Program, dict[str, Any]]:
     torch.compiler.reset()
-    program = models.build(name)
+    program = models.build(name, batch)
     compiled = {who: torch.compile(program.model, backend=b) for who, b in BACKENDS.items()}
     return program, {"eager": program.model, **compiled}
 
 
 def training() -> Iterator[Row]:
     for name in models.BUILDERS:
-        program, forwards = _trainers(name)
-        step = functools.partial(train, program, autocast="LoRA" in name)
+        casts = "LoRA" in name  # a CPU without bfloat16 instructions takes a second for each row
+        program, forwards = _trainers(name, 1 if casts else 8)
+        step = functools.partial(train, program, autocast=casts)
         steps = {who: functools.partial(step, forward) for who, forward in forwards.items()}
-        yield {"model": name, "seconds": race(steps, 7 if "LoRA" in name else 21)}
+        yield {"model": name, "seconds": race(steps, 9 if casts else 41)}
 
 
 def footprints() -> Iterator[Row]:

@@ -63,18 +63,53 @@ def inference(record):
     return table([*header, "First call, s", "Inductor's first call, s"], rows)
 
 
+def footprints(record):
+    def cells(row):
+        for what in FOOTPRINT:
+            known = [who for who in ("ours", "Inductor") if what in row["footprint"][who]]
+            yield " / ".join(share(row, who, what) for who in known)
+
+    rows = [
+        [row["model"], f"{row['footprint']['eager']['held'] / 1e6:.0f}", *cells(row)]
+        for row in record["footprints"]
+    ]
+    return table(["Model", "Eager mode holds, MB", *FOOTPRINT.values()], rows)
+
+
 def training(record):
+    first_calls = {row["model"]: row["seconds"] for row in record["first_call"]}
     rows = [
         [
-            f"{row['model']}, {section}",
+            row["model"],
             milliseconds(row["seconds"]["ours"]),
-            *against(row, "eager"),
-            f"{row['saved']['ours'] / row['saved']['eager']:.0%}" if "saved" in row else "",
+            *against(row, "eager", "Inductor"),
+            " / ".join(
+                f"{s:.1f}" for s in first_calls.get(f"{row['model']}, training", {}).values()
+            ),
         ]
-        for section in ("training", "decoding")
-        for row in record[section]
+        for row in record["training"]
     ]
-    return table(["Program", "ms", "Against eager mode", "Bytes saved, of eager mode's"], rows)
+    means = (
+        times(statistics.geometric_mean(ratio(row, peer) for row in record["training"]))
+        for peer in ("eager", "Inductor")
+    )
+    header = ["Model", "ms", "Against eager mode", "Against Inductor", "First step, s"]
+    return table(header, [*rows, ["Geometric mean", "", *means, ""]])
+
+
+def _against_eager(section):
+    def render(record):
+        rows = [
+            [row["model"], milliseconds(row["seconds"]["ours"]), *against(row, "eager")]
+            for row in record[section]
+        ]
+        return table(["Program", "ms", "Against eager mode"], rows)
+
+    render.__name__ = section
+    return render
+
+
+decoding, converted = map(_against_eager, ("decoding", "converted"))
 
 
 def physics(record):
@@ -100,23 +135,6 @@ def jax_nn(record):
         for row in record["jax_nn"]
     ]
     return table(["Case", "µs", "Against `jax.nn`"], rows)
-
-
-def mixed_orders(record):
-    def cell(row):
-        return f"{1 / ratio(row, 'one order'):.2f} / {times(ratio(row, 'torch'))}"
-
-    found = [
-        pick(record[section], dtype=dtype)
-        for section in ("mixed_orders", "mixed_order_sums")
-        for dtype in DTYPES[:2]
-    ]
-    rows = [
-        [", ".join(map(str, row[0]["plane"])), row[0]["layout"], *map(cell, row)]
-        for row in zip(*found, strict=True)
-    ]
-    heads = [f"{work}, {dtype}" for work in ("Add", "Gradients") for dtype in DTYPES[:2]]
-    return table(["C, H, W", "Layout of `x`", *heads], rows)
 
 
 def groups(record):
@@ -245,23 +263,6 @@ def channel_softmax(record):
     return table(["Shape", "dtype", "µs", "Against torch"], rows)
 
 
-def batch_norm(record):
-    rows = [[r["layout"], *map(microseconds, r["seconds"].values())] for r in record["batch_norm"]]
-    return table(["Layout", "From raw statistics, µs", "With folded weights, µs"], rows)
-
-
-def sizes(record):
-    names = ("ours, one thread", "ours", "torch")
-    rows = [
-        [
-            f"{row['count']:,}",
-            *(microseconds(t) if (t := row["seconds"].get(n)) else "" for n in names),
-        ]
-        for row in record["sizes"]
-    ]
-    return table(["Elements", "One thread, µs", "All threads, µs", "torch, all threads, µs"], rows)
-
-
 def after_matmul(record):
     rows = record["after_matmul"]
     counts = sorted({row["count"] for row in rows})
@@ -361,8 +362,8 @@ def machine(record):
 
 
 def write(record):
-    sections = [machine, inference, training, physics, jax_nn, fused, formulas, batch_norm, float32]
-    sections += [against_torch, channels, mixed_orders, maths, sizes, call_cost, novelty]
+    sections = [machine, inference, footprints, training, decoding, physics, converted, jax_nn]
+    sections += [fused, formulas, float32, against_torch, channels, maths, call_cost, novelty]
     sections += [beside_first_release, row_kernels, row_gradients, channel_softmax]
     sections += [*map(_listing, ["gpu_call_path", "start_up"]), onnx_graph, opencl, machine_code]
     for section in sections:

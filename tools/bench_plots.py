@@ -6,10 +6,13 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.cpu import PEERS
-from tools.bench_page import groups
+from tools.bench_page import FOOTPRINT, groups
 from tools.documents import DOCS
 
 Record = dict[str, list[dict[str, Any]]]
+
+#: Each compiler's label, and how far its bars are shifted.
+_BARS = {"ours": ('backend="cudnn_act"', -0.2), "Inductor": ("Inductor", 0.2)}
 
 
 def programs(record: Record) -> Figure:
@@ -19,9 +22,9 @@ def programs(record: Record) -> Figure:
         for row in record[section]
     }
     times |= {f"Physics-informed, {row['activation']}": row["seconds"] for row in record["physics"]}
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    figure = Figure(figsize=(9, 7), layout="constrained")
     panel = figure.subplots()
-    for who, label, shift in ("ours", 'backend="cudnn_act"', -0.2), ("Inductor", "Inductor", 0.2):
+    for who, (label, shift) in _BARS.items():
         speeds = {n + shift: t["eager"] / t[who] for n, t in enumerate(times.values()) if who in t}
         bars = panel.barh(list(speeds), list(speeds.values()), 0.4, label=label)
         panel.bar_label(bars, fmt="%.2f", padding=3)
@@ -30,7 +33,24 @@ def programs(record: Record) -> Figure:
     panel.set_xlabel("Speed, as a multiple of eager mode's")
     panel.invert_yaxis()
     panel.margins(x=0.08)
-    panel.legend(loc="center right")
+    panel.legend(loc="lower right")
+    return figure
+
+
+def memory(record: Record) -> Figure:
+    rows = record["footprints"]
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for panel, what in zip(panels, ("held", "peak"), strict=True):
+        for who, (label, shift) in _BARS.items():
+            shares = [r["footprint"][who][what] / r["footprint"]["eager"][what] for r in rows]
+            bars = panel.barh([n + shift for n in range(len(rows))], shares, 0.4, label=label)
+            panel.bar_label(bars, fmt="%.2f", padding=3)
+        panel.axvline(1, color="gray", lw=1)
+        panel.set(title=FOOTPRINT[what], xlabel="Memory, as a share of eager mode's", xlim=(0, 1.2))
+    panels[0].set_yticks(range(len(rows)), [row["model"] for row in rows])
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 
@@ -54,4 +74,5 @@ def activations(record: Record) -> Figure:
 
 def write(record: Record) -> None:
     programs(record).savefig(DOCS / "programs.png", dpi=80)
+    memory(record).savefig(DOCS / "memory.png", dpi=80)
     activations(record).savefig(DOCS / "benchmarks.png", dpi=80)

@@ -10,8 +10,6 @@ from cudnn_act.torch.compiler.regions import Region
 
 #: The host's time for one of our calls, without and with autograd, in calls of one of torch's ops.
 _OURS, _OURS_WITH_AUTOGRAD = 3, 10
-#: What a norm over channels adds to that: it takes several passes, with small kernels in between.
-_MORE_FOR_CHANNELS = 6
 _CHANNEL_NORMS = "batch_norm", "group_norm"
 #: The passes of a region that is recomputed: forward, again, and backward.
 _PASSES_IN_A_STEP = 3
@@ -22,10 +20,13 @@ class Costs(NamedTuple):
     elements_per_call: int
     #: Whether every op takes as long as an addition, because memory is all that it waits for.
     is_memory_bound: bool
+    #: How many of our calls a batch or group norm counts as. It takes several passes, with small
+    #: kernels in between. A GPU's queue hides most of that.
+    channel_norm: int
 
 
 #: A GPU's row is an estimate from an H100's bandwidth and 4 us for a call. It is not measured.
-COSTS = {"cpu": Costs(4_000, False), "cuda": Costs(1_000_000, True)}
+COSTS = {"cpu": Costs(4_000, False, 16), "cuda": Costs(1_000_000, True, 2)}
 
 
 def least_elements(region: Region, saves_memory: bool, is_padded: bool) -> float:
@@ -37,8 +38,10 @@ def least_elements(region: Region, saves_memory: bool, is_padded: bool) -> float
     costs, steps = COSTS[example(region.last).device.type], region.computed
     spared_passes = sum(1 if costs.is_memory_bound else step.cost for step in steps) - 1
     spared_passes += is_padded
-    extra_calls = (_OURS_WITH_AUTOGRAD if region.needs_gradient else _OURS) - len(steps)
-    extra_calls += _MORE_FOR_CHANNELS * any(s.call.name in _CHANNEL_NORMS for s in region.rowwise)
+    ours = _OURS_WITH_AUTOGRAD if region.needs_gradient else _OURS
+    if any(step.call.name in _CHANNEL_NORMS for step in region.rowwise):
+        ours *= costs.channel_norm
+    extra_calls = ours - len(steps)
     if saves_memory:
         spared_passes = max(spared_passes, _PASSES_IN_A_STEP)
     return extra_calls * costs.elements_per_call / spared_passes if spared_passes > 0 else math.inf

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from cudnn_act.arrays import torch_internals
+from cudnn_act.arrays import huge_pages, torch_internals
 from cudnn_act.arrays.torch_internals import SavedHooks
 
 
@@ -106,6 +106,8 @@ class Recomputation:
             values = [v.peek() if isinstance(v, Kept | Hooked) else v for v in self._sources]
             shape, strides, dtype, device = self._layout
             result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            if result.is_cpu and not torch_internals.is_watched():
+                huge_pages.advise(result.data_ptr(), result.nbytes)
             with torch.no_grad():
                 self._fill(result, *values)
         self._unpacked += 1

@@ -523,7 +523,7 @@ from tests.torch.compiler.test_training import block
 from cudnn_act.torch.compiler import cost_model
 
 def work(rank, folder):
-    cost_model._OURS_WITH_AUTOGRAD = cost_model._MORE_FOR_CHANNELS = 0
+    cost_model._OURS_WITH_AUTOGRAD = 0
     torch.set_num_threads(1)
     torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1  # so that Dynamo cuts the graph at buckets
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
