@@ -24,6 +24,12 @@ def twins(torch, need):
 
 
 @pytest.fixture
+def converts_to_kernels(twins, need, monkeypatch):
+    """Has a converted ReLU run its kernel on a small tensor too, as it does on a very large one."""
+    monkeypatch.setattr(need("cudnn_act.torch.twins"), "_gains", lambda *args: True)
+
+
+@pytest.fixture
 def torchscript(torch):
     """`torch.jit`, if it still has TorchScript."""
     if not hasattr(torch.jit, "trace"):

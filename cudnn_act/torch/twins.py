@@ -60,26 +60,27 @@ def piecewise_twin_of(
 ) -> Callable[..., Tensor]:
     """``twin_of`` for straight pieces, which torch computes as well as a kernel does.
 
-    Mostly it also does so as fast. So a module that ``convert`` made only runs a kernel where that
-    is faster: on a CPU, where torch converts 16 bits slowly and faults in a large result slowly.
+    Mostly it also does so as fast, and then a module that ``convert`` made runs torch's op.
     """
     twin = twin_of(theirs, ours)
 
-    def gains(module: nn.Module, x: Tensor) -> bool:
-        if _is_compiling() or type(x) is not Tensor or not x.is_cpu or PRIVATE.is_tracing():
-            return False
-        if x.layout is not torch.strided or x.numel() < _MANY_ELEMENTS:
-            return False
-        if x.nbytes >= _ALWAYS_NEW_PAGES and not getattr(module, "inplace", False):
-            return True
-        return gains_in_training if x.requires_grad else x.itemsize == 2
-
     def forward(self: nn.Module, input: Tensor) -> Tensor:
-        if MARK in self.__dict__ and not gains(self, input):
+        if MARK in self.__dict__ and not _gains(self, input, gains_in_training):
             return theirs(self, input)
         return twin(self, input)
 
     return functools.update_wrapper(forward, theirs, assigned=("__doc__",), updated=())
+
+
+def _gains(module: nn.Module, x: Tensor, in_training: bool) -> bool:
+    """On a CPU, torch is slow to convert 16 bits, and to fault in the pages of a large result."""
+    if _is_compiling() or type(x) is not Tensor or not x.is_cpu or PRIVATE.is_tracing():
+        return False
+    if x.layout is not torch.strided or x.numel() < _MANY_ELEMENTS:
+        return False
+    if x.nbytes >= _ALWAYS_NEW_PAGES and not getattr(module, "inplace", False):
+        return True
+    return in_training if x.requires_grad else x.itemsize == 2
 
 
 def calling(op: Op, *attributes: str, has_inplace: bool = True, like: Op | None = None) -> Attempt:

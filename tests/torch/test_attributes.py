@@ -8,6 +8,8 @@ import pytest
 
 from tests.torch.test_modules import outcome, ran_a_kernel
 
+pytestmark = pytest.mark.usefixtures("converts_to_kernels")
+
 INF, NAN = math.inf, math.nan
 NUMBERS = {
     "CELU": ["alpha"],

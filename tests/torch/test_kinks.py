@@ -6,6 +6,8 @@ import pytest
 
 from tests.torch.test_modules import ran_a_kernel
 
+pytestmark = pytest.mark.usefixtures("converts_to_kernels")
+
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 #: 0.3 rounds up to both 16-bit types, 0.1 down to float16, and 0.7 down to bfloat16.
 BOUNDS = [0.1, 0.3, 0.7]

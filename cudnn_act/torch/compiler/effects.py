@@ -90,6 +90,7 @@ _TARGETS |= {
     abs: ("abs", False),
     slice: ("getitem", False),
     getattr: ("getattr", False),
+    "__eq__": ("eq", False),  # as torch 2.11 records `==`
     dynamo.op_node: (OWN, False),
     rotate: ("rotate", False),
 }
