@@ -49,13 +49,19 @@ def test_fine_tuning_has_eager_modes_gradients(torch, finetune, usual, device):
         finetune.backward(forward, tokens[:, :length])
         return [parameter.grad for parameter in model.parameters()]
 
+    def in_float32(forward):
+        return torch.autocast(device.type, enabled=False)(lambda *a, **k: forward(*a, **k))
+
     def error(found, want):
         return torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, want, strict=True)])
 
     compiled = usual(model)
     for length in 5, 7:  # the second has a graph for dynamic sizes
-        eager = gradients(model, length)
-        assert error(gradients(compiled, length), eager).max() < 1e-2
+        eager, exact = gradients(model, length), gradients(in_float32(model), length)
+        # Kernels round in other places than eager mode. On so few tokens, each error is one draw.
+        ours, theirs = error(gradients(compiled, length), exact), error(eager, exact)
+        assert ours.mean() < 2 * theirs.mean()
+    assert error(gradients(in_float32(compiled), length), exact).max() < 1e-3
     assert error(gradients(model, length, seed=1), eager).median() > 0.3  # so the masks matter
 
 
