@@ -318,6 +318,8 @@ def test_a_rehearsal_without_the_optional_packages_runs_merges_and_publishes(
     assert "`disputed`" not in benchmarks
     assert "Some cases failed" in benchmarks
     assert all(f"| {case}" in benchmarks for case in ("`swiglu to float8`", "Llama MLPs training"))
+    held = float(benchmarks.partition("### A training step")[2].partition("| Llama | ")[2][:4])
+    assert 0.4 < held < 0.9
     assert "| Which of x and y backward reads |" in numerics
-    assert (benchmarks.count("Test Card 9000"), numerics.count("Test Card 9000")) == (6, 2)
+    assert (benchmarks.count("Test Card 9000"), numerics.count("Test Card 9000")) == (7, 2)
     assert "has not run on" not in benchmarks + numerics
