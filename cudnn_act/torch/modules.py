@@ -77,14 +77,8 @@ class GLU(nn.GLU):
     def _by_kernel(self, input: Tensor) -> Tensor:
         if (size := input.size(self.dim)) % 2:
             raise ValueError(f"GLU halves dimension {self.dim}, which must be even, got {size}")
-        if input.requires_grad and input.is_contiguous() and input.numel():
-            # One kernel then writes both halves of the gradient, which need not be joined.
-            axis, shape = self.dim % input.dim(), input.shape
-            y = _glu_of_halves(input.flatten(axis))
-            if y.dim() == len(shape):
-                return y
-            # Autograd would treat a plain view otherwise than torch's result.
-            return torch.ops.aten._unsafe_view(y, (*shape[:axis], size // 2, *shape[axis + 1 :]))
+        if input.requires_grad and self.dim in (-1, input.dim() - 1) and input.is_contiguous():
+            return _glu_of_halves(input)  # whose gradient's halves need not be joined
         up, gate = input.chunk(2, self.dim)
         return ops.glu(gate, up)
 

@@ -518,7 +518,7 @@ def test_the_profiler_names_each_kernel(torch, fast, randn):
 
 
 WORKER = """
-import copy, logging, sys, torch
+import copy, logging, os, sys, torch
 from tests.torch.compiler.test_training import block
 from cudnn_act.torch.compiler import cost_model
 
@@ -544,7 +544,11 @@ def work(rank, folder):
     assert sum("recomputed" in message for message in messages) == 3
     torch.testing.assert_close(found[2], found[0])
     torch.testing.assert_close(found[2], found[1], rtol=0, atol=0)
-    torch.distributed.destroy_process_group()
+    # torch's teardown can deadlock: it joins gloo's threads and holds the GIL, which they need.
+    store = torch.distributed.FileStore(f"{folder}/done")
+    store.set(str(rank), "done")
+    store.wait(["0", "1"])
+    os._exit(0)
 
 if __name__ == "__main__":
     torch.multiprocessing.start_processes(work, (sys.argv[1],), 2, start_method="fork")
