@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from cudnn_act.torch.compiler.effects import name_of
-from cudnn_act.torch.compiler.metadata import example, hint, hints, is_channels_last
+from cudnn_act.torch.compiler.metadata import example, function_of, hint, hints, is_channels_last
 
 
 class Order(NamedTuple):
@@ -62,14 +62,14 @@ def has_its_real_order(node: Node) -> bool:
         value = example(given)
         return _miniature(value, result.dtype) if isinstance(value, Tensor) else hint(value)
 
-    target: Any = node.target
     args: Any = map_arg(node.args, stand_in)
-    function = getattr(Tensor, target) if node.op == "call_method" else target
     if (name := name_of(node)) in ("layer_norm", "rms_norm", "group_norm") and len(args) > 1:
         sizes = 1 if name == "group_norm" else args[0].shape[-len(args[1]) :]
         args = (args[0], sizes, *args[2:])
     try:
-        return order_of(function(*args, **map_arg(node.kwargs, stand_in))) == order_of(result)
+        return order_of(function_of(node)(*args, **map_arg(node.kwargs, stand_in))) == order_of(
+            result
+        )
     except (RuntimeError, TypeError, ValueError):
         return False
 

@@ -20,6 +20,11 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def function_of(node: Node) -> Any:
+    """What a node calls. A method takes its tensor as the first argument."""
+    return getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
+
+
 def holds_a_number(given: object) -> bool:
     """Whether a node's argument is a number, which may be symbolic, and not a tensor."""
     return isinstance(example(given) if isinstance(given, Node) else given, (*SYMBOLIC, int, float))

@@ -27,6 +27,7 @@ from cudnn_act.torch.compiler.effects import (
 from cudnn_act.torch.compiler.metadata import (
     elements,
     example,
+    function_of,
     is_dense,
     laid_out_alike,
     same_shape,
@@ -292,9 +293,7 @@ def _moved(move: Node, value: Node) -> Node:
 
 def _describe(node: Node, like: Node) -> None:
     """Give a new node its example value, and the source line and stream of an old one."""
-    target: Any = node.target
     args: Any = map_arg(node.args, example)
-    function = getattr(torch.Tensor, target) if node.op == "call_method" else target
     with torch.set_grad_enabled(example(like).requires_grad):
-        value = function(*args, **map_arg(node.kwargs, example))
+        value = function_of(node)(*args, **map_arg(node.kwargs, example))
     node.meta = like.meta | {"example_value": value}

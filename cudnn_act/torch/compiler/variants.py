@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from cudnn_act.support.caches import Memo
 from cudnn_act.torch.compiler import log, modes, recomputing
 from cudnn_act.torch.compiler.effects import OWN, call_of
-from cudnn_act.torch.compiler.metadata import example, hint
+from cudnn_act.torch.compiler.metadata import example, function_of, hint
 from cudnn_act.torch.compiler.rewriting import Replacement
 from cudnn_act.torch.profiling import profiled
 
@@ -110,7 +110,5 @@ def _insert(
 
 
 def _drop_inputs(consumer: Node, recomputations: Sequence[Node]) -> None:
-    target: Any = consumer.target
-    function = getattr(torch.Tensor, target) if consumer.op == "call_method" else target
-    consumer.op, consumer.target = "call_function", recomputing.dropping(function)
+    consumer.op, consumer.target = "call_function", recomputing.dropping(function_of(consumer))
     consumer.args = (tuple(recomputations), *consumer.args)
