@@ -1,4 +1,4 @@
-"""What a training step holds, moves and launches. Unlike a CPU's speed, these carry over to a GPU.
+"""What a training step holds, moves and launches. These depend on the device less than speed does.
 
 Bytes and launches leave out matrix products, convolutions and attention. An op moves each of its
 tensors once.

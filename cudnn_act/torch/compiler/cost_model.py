@@ -21,7 +21,7 @@ class Costs(NamedTuple):
     #: Whether every op takes as long as an addition, because memory is all that it waits for.
     is_memory_bound: bool
     #: How many of our calls a batch or group norm counts as. It takes several passes, with small
-    #: kernels in between. A GPU's queue hides most of that.
+    #: kernels in between. A GPU's queue is assumed to hide most of that.
     channel_norm: int
 
 
