@@ -38,6 +38,12 @@ def gate(a, b):
     return ca.softsign(a) * b
 
 
+@ca.fuse
+def gated_norm(x, gate, eps=1e-6):
+    h = x * ca.silu(gate)
+    return h * ca.rsqrt(ca.reduce_mean(h * h, (-2, -1)) + eps)
+
+
 class Holder(torch.nn.Module):
     """Has an op as an attribute."""
 
@@ -56,6 +62,8 @@ class Branches(torch.nn.ModuleList):
 
 def call(op):
     """`op` on X, and on as many more copies of it as it needs."""
+    if op is ca.quantize_dynamic:
+        return np.concatenate([each.astype(np.float32) for each in op(X)], -1)
     if op is ca.cast:
         return op(X, "float16")
     if op is ca.dequantize:
@@ -90,6 +98,7 @@ def derived_ops():
         "rule by call": unnamed_rule,
         "derivative by a call's rule": unnamed_rule.derivative(),
         "derivative by a rule for an op": ca.fuse(ca.celu, derivative=steep).derivative(),
+        "fused function that reduces": gated_norm,
     }
 
 
@@ -98,6 +107,7 @@ def twins():
     model = Branches([each() for each in classes if each is not cat.ScaleShift])
     model.extend([cat.ScaleShift(4), cat.ELU(0.5, inplace=True), cat.GELU("tanh"), cat.PReLU(4)])
     model.extend([cat.ReLU(inplace=True, saves="output"), cat.Softplus(2.0, saves="output")])
+    model.extend([cat.Softmax(1), cat.Softmax(-1, saves="output"), cat.LogSoftmax(1)])
     torch.manual_seed(0)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter)
@@ -108,6 +118,7 @@ def of_torch():
     """Each module of `torch.nn` that has a twin."""
     nn = torch.nn
     model = Branches([getattr(nn, name)() for name in cat.__all__ if hasattr(nn, name)])
+    model.extend([nn.Softmax(1), nn.LogSoftmax(-1)])
     return model.extend([nn.ELU(0.5, inplace=True), nn.LeakyReLU(0.1, inplace=True)])
 
 
@@ -148,7 +159,7 @@ def store(folder):
     others = {
         "converted": cat.convert(of_torch()),
         "transformers": cat.convert(of_transformers()),
-        "attributes": Branches(map(Holder, (ca.mish, ca.silu.derivative(), ruled))),
+        "attributes": Branches(map(Holder, (ca.mish, ca.silu.derivative(), ruled, ca.rms_norm))),
         "graph": torch.fx.symbolic_trace(affine),
     }
     for name, other in others.items():

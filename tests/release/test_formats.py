@@ -18,10 +18,13 @@ from tools.public_api import public_api
 FOLDERS = {
     "0.1.0": Path(__file__).with_name("format1"),
     "0.2.0": Path(__file__).with_name("format2"),
+    "0.3.0": Path(__file__).with_name("format3"),
 }
-MODES = {"0.1.0": 22, "0.2.0": 26}
+MODES = {"0.1.0": 22, "0.2.0": 26, "0.3.0": 26}
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Implicit dimension choice"
+)
 
 
 @pytest.fixture
@@ -150,6 +153,18 @@ def test_a_saved_converted_model_has_twins_and_reverts(store, need, path):
         assert not {"saves", "_converted_by_cudnn_act"} & vars(module).keys()
     want = np.load(path.with_name("models.npz"))[path.stem]
     assert_close_to_torchs(np.append(*store.run(model)), want)
+
+
+def test_the_third_format_has_row_ops_and_softmax_twins(store):
+    folder, twins = FOLDERS["0.3.0"], store.cat
+    ops, _ = pickle.loads((folder / "ops.pickle").read_bytes())
+    assert {ca.softmax, ca.layer_norm, ca.reduce_max, ca.rope, ca.quantize_dynamic} <= set(ops)
+    saved = load(store.torch, folder / "model.pt")
+    assert [(type(twin), twin.dim, twin.saves) for twin in saved[-3:]] == [
+        (twins.Softmax, 1, "input"),
+        (twins.Softmax, -1, "output"),
+        (twins.LogSoftmax, 1, "input"),
+    ]
 
 
 @having("schemas.txt")
