@@ -97,7 +97,7 @@ class Op(metaclass=_ShownAsFunction):
 
         ``wrt`` names another input, or a tuple of them for a tuple of gradients; ``out`` has the
         same form. Each gradient has its input's shape and dtype. The inputs must be the original
-        ones, not overwritten in place.
+        ones, not overwritten in place. For a result with one element, ``dy`` may be a number.
 
         >>> ca.relu.backward(np.array([5.0, 5.0]), np.array([-1.0, 2.0]))
         array([0., 5.])

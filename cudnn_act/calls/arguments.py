@@ -22,7 +22,8 @@ from cudnn_act.support.sizes import Shape
 #: All that planning may know of an argument. None stands for a number, or for an absent array.
 Description: TypeAlias = Spec | Constant | None
 
-
+#: Describes a dy that is a number. The value follows the formula's own in ``Arguments.numbers``.
+NUMBER_AS_DY = Constant("dy", None)
 _MOST_AXES = 32
 
 
@@ -99,9 +100,12 @@ class Arguments:
         for name, value in added:
             if value is None and name != "dy":
                 described.append(None)
+            elif (library := library_for(value, name)) is _NUMBERS:
+                numbers.append(value)
+                described.append(NUMBER_AS_DY)
             else:
                 try:
-                    pointer, spec, array = library_for(value, name).view(value, name == "out")
+                    pointer, spec, array = library.view(value, name == "out")
                 except UnsupportedDTypeError as error:
                     raise (error.as_out() if name == "out" else error) from None
                 described.append(spec)
@@ -109,6 +113,10 @@ class Arguments:
                 arrays.append(array)
         self.described, self.pointers = described, pointers
         self.arrays, self.numbers = arrays, numbers
+
+
+def is_number(value: object) -> bool:
+    return _classify(value) is _NUMBERS
 
 
 def is_integers(value: object) -> TypeGuard[Sequence[int]]:
@@ -128,7 +136,8 @@ def stand_in(value: Any) -> object:
 
 
 def library_for(value: object, name: str) -> ArrayLibrary:
+    """The library of an argument that must be an array. Only a dy may be a number instead."""
     library = _BY_TYPE.get(type(value)) or _classify(value)
-    if library is None or library is _NUMBERS or library is _CONSTANTS:
+    if library is None or library is _CONSTANTS or (library is _NUMBERS and "dy" not in name):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     return library

@@ -6,13 +6,14 @@ broadcast axes. Each further set of axes takes one more pass.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cudnn_act.arrays.base import Spec
 from cudnn_act.backends.layout import Layout, Operand, collapse
 from cudnn_act.calls import cudnn
-from cudnn_act.calls.call import Call, dense_like
+from cudnn_act.calls.call import Call, check_number_as_dy, dense_like
 from cudnn_act.calls.passes import Pass
 from cudnn_act.calls.reducing import Goal, plan_reducing
 from cudnn_act.calls.runner import Command, Recipe
@@ -42,14 +43,10 @@ def plan_backward(call: Call) -> Recipe:
     wrt = call.request.wrt
     *incoming, result = call.added[: -len(wrt)]
     arrays = wanted_arrays(call.definition.name, {call.names[n]: n for n in call.floats}, wrt)
-    dys = {
-        n: call.accept(
-            dy, f"dy[{n}]" if call.trace.is_tuple else "dy", call.results[n], any_float=True
-        )
-        for n, dy in enumerate(call.per_result("dy", incoming))
-        if dy
-    }
-    gradients = call.trace.gradients(tuple(dys), frozenset(arrays), call.shapes)
+    dys = {n: _accept_dy(call, n, dy) for n, dy in enumerate(call.per_result("dy", incoming)) if dy}
+    for n in call.number_dys:
+        check_number_as_dy(call.results[n].shape)
+    gradients = call.trace.gradients(tuple(dys), call.number_dys, frozenset(arrays), call.shapes)
     y = None if result is None else call.accept(result, "y", call.results[0])
     given = {
         array: call.accept(out, f"out for {call.names[array]}", call.arrays[array])
@@ -64,6 +61,14 @@ def plan_backward(call: Call) -> Recipe:
     elif choice.name != "cudnn":
         commands = _Passes(call, choice.name, gradients).plan(arrays, targets)
     return call.recipe(choice, targets, commands, call.request.several)
+
+
+def _accept_dy(call: Call, n: int, dy: Spec) -> int:
+    """The slot of result ``n``'s dy. For a result with one element, the dy may have no axes."""
+    result = call.results[n]
+    if not dy.shape and math.prod(result.shape) == 1:
+        dy = dy._replace(shape=result.shape, strides=(dy.dtype.size,) * len(result.shape))
+    return call.accept(dy, f"dy[{n}]" if call.trace.is_tuple else "dy", result, any_float=True)
 
 
 def _gradient_for(array: Spec, others: Sequence[Spec]) -> Spec:

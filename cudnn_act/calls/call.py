@@ -13,7 +13,7 @@ from cudnn_act.arrays.base import Spec, c_strides
 from cudnn_act.backends.base import Task
 from cudnn_act.backends.layout import Layout, Operand, collapse, is_contiguous
 from cudnn_act.calls import dispatch
-from cudnn_act.calls.arguments import Description
+from cudnn_act.calls.arguments import NUMBER_AS_DY, Description
 from cudnn_act.calls.definition import Definition
 from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.calls.trace import MAX_ARRAYS, Role, Selected, Trace, Variant
@@ -68,6 +68,8 @@ class Call:
         self.names: list[str] = []
         count = len(definition.names)
         self.added = [each if isinstance(each, Spec) else None for each in described[count:]]
+        #: The results whose dy is a number. Such a dy is a kernel argument, and None in ``added``.
+        self.number_dys = tuple(n for n, dy in enumerate(described[count:]) if dy is NUMBER_AS_DY)
         roles: list[Role] = []
         for name, argument in zip(definition.names, described, strict=False):
             if isinstance(argument, Spec):
@@ -239,9 +241,19 @@ class Call:
 def check_tuple(formula: str, name: str, results: int, given: int | None) -> None:
     """``given`` is the length of ``out`` or ``dy``, or None if that is no tuple."""
     if given != results:
+        found = "an array or a number" if given is None else f"a tuple of {given}"
         raise TypeError(
             f"{formula} returns a tuple of {results}, so {name} must be a tuple with an array or "
-            f"None for each; got {'an array' if given is None else f'a tuple of {given}'}"
+            f"None for each; got {found}"
+        )
+
+
+def check_number_as_dy(shape: Shape) -> None:
+    """Refuse a number as the dy of a result of this shape, unless the result has one element."""
+    if math.prod(shape) != 1:
+        raise TypeError(
+            f"dy must be an array of the result's shape, {shape}, because a number is only "
+            "enough for a result with one element; pass dy * ones_like(result)"
         )
 
 

@@ -29,6 +29,8 @@ def plan(
     def refusal() -> str | None:
         if native is None or not call.arrays:
             return f"this library does not run {call.definition.name} through cuDNN"
+        if call.number_dys:
+            return "cuDNN takes dy only as an array"
         if dy is not None and y is None and named is None:
             return "cuDNN's gradient needs the forward result, which was not given"
         arrays = layout(_X) if dy is None else layout(y or _X, dy, _X)
@@ -59,7 +61,7 @@ def deciding_alpha(
     if native and native.mode == "elu" and numbers:
         offered = backend is None and (has_y or native.from_result)
         if offered or backend == "cudnn":
-            return cast("float", numbers[-1])
+            return cast("float", numbers[0])
     return None
 
 

@@ -105,6 +105,7 @@ class Trace:
             #: Each is a cast, to the dtype that it is stored in.
             self.results = list(map(as_result, results_of(definition, returned)))
             stores = list(map(stored, self.results))
+        self._numbers = numbers
         self.floats = [n for array, n in enumerate(self.positions) if graph.dtypes[array].is_float]
         self.is_tuple = isinstance(returned, tuple | list)
         self.dtypes = list(map(dtype_of, self.results))
@@ -139,22 +140,28 @@ class Trace:
         masks = [result.leaves if self.reduces else used for result in self.results]
         return Inferred(self, list(map(shapes.broadcast, masks)), reads)
 
-    def gradients(self, results: tuple[int, ...], arrays: frozenset[int], at: Shapes) -> Gradients:
-        """The gradients for ``arrays``. Each of ``results`` gets a dy, as one more input array.
+    def gradients(
+        self,
+        array_dys: tuple[int, ...],
+        number_dys: tuple[int, ...],
+        arrays: frozenset[int],
+        at: Shapes,
+    ) -> Gradients:
+        """The gradients for ``arrays``, given which results have an array or a number as dy.
 
-        Only for a formula that reduces do they depend on the shapes ``at`` which they are taken.
+        Each dy becomes one more array or number of the call, after the formula's own.
+        Only for a formula that reduces do the gradients depend on the shapes in ``at``.
         """
         read = members(self.used) if self.reduces else []
         spanning = {leaf: spanned(at.of_leaf(leaf)) for leaf in read}
-        key, graph = (results, arrays, *spanning.values()), self.graph
+        key, graph = (array_dys, number_dys, arrays, *spanning.values()), self.graph
         if key not in self._gradients:
-            graph.limit = len(graph.nodes) + 8 * graph.limit
+            graph.limit, given = len(graph.nodes) + 8 * graph.limit, len(graph.dtypes)
             with graph.recording():
                 wanted = {Input(n) for n, leaf in enumerate(graph.leaves) if leaf.array in arrays}
-                seeds = [
-                    (self.results[result], graph.read(Leaf(slot, "dy")))
-                    for slot, result in enumerate(results, len(graph.dtypes))
-                ]
+                dys = {n: graph.read(Leaf(s, "dy")) for s, n in enumerate(array_dys, given)}
+                dys |= {n: graph.node(Number(s)) for s, n in enumerate(number_dys, self._numbers)}
+                seeds = [(self.results[n], dys[n]) for n in sorted(dys)]
                 spans = Spans(spanning, seeds) if self.reduces else None
                 found = gradients(seeds, lambda node: node.op in wanted, spans)
             by_leaf = {node.op.leaf: g for node, g in found if isinstance(node.op, Input)}

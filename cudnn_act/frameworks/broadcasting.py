@@ -11,18 +11,23 @@ each of those, and its results may differ in shape.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
-from cudnn_act.calls.arguments import Abstract
+from cudnn_act.calls.arguments import Abstract, is_number
 from cudnn_act.calls.backward import wanted_arrays
-from cudnn_act.calls.call import check_tuple
+from cudnn_act.calls.call import check_number_as_dy, check_tuple
 from cudnn_act.calls.derived import Pullback, Separated
 from cudnn_act.calls.operation import Operation, Values, Wrt
 from cudnn_act.calls.trace import Trace
 from cudnn_act.formula.reductions import spanned
+from cudnn_act.support.dtypes import DType
 from cudnn_act.support.sizes import Shape
+
+#: Makes an array of a shape, a value and a dtype, on the device of the array that it is given last.
+Full: TypeAlias = Callable[[Shape, float, DType, Any], object]
 
 
 class Framework:
@@ -57,6 +62,25 @@ class Framework:
 
     def trace(self, operation: Operation, values: Sequence[object]) -> Trace:
         return operation.trace(self.abstracted(values))
+
+    def array_dys(
+        self, operation: Operation, values: Values, dys: Sequence[Any], full: Full
+    ) -> Values:
+        """``dys``, with an array of its result's shape in place of each number.
+
+        An array without axes counts as a number, because ``jax.jit`` turns a number into one.
+        """
+        trace, shapes, _ = operation.infer(self.abstracted(values))
+        if len(dys) != len(shapes) or not trace.floats:
+            return tuple(dys)  # the call will be refused, with a better reason than any here
+        arrays, dtype = list(dys), DType(trace.graph.precision.name)
+        for n, (dy, shape) in enumerate(zip(dys, shapes, strict=True)):
+            if is_number(dy):
+                check_number_as_dy(shape)
+                arrays[n] = full(shape, float(dy), dtype, values[trace.floats[0]])
+            elif self.describe(dy) and not dy.ndim and shape and math.prod(shape) == 1:
+                arrays[n] = dy.reshape(shape)
+        return tuple(arrays)
 
 
 class Use(NamedTuple):

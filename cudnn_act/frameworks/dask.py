@@ -49,11 +49,12 @@ def backward(operation: Operation, dy: Any, values: Values, wrt: Wrt, options: O
     values, backend = _admit(values, options), options.backend
     trace = _Blocked().trace(operation, values)
     is_tuple = trace.is_tuple and isinstance(dy, tuple | list)
-    empty = _emptied(dys := _admit(tuple(dy) if is_tuple else (dy,), options))
+    dys = _admit(tuple(dy) if is_tuple else (dy,), options)
+    dys = _Blocked().array_dys(operation, values, dys, _full)
     if trace.reduces:
         operation.recipe(_Blocked().abstracted(values), None, backend)  # for its checks
         return Broadcasting(_Blocked(), operation, values).backward(dys, is_tuple, wrt)
-    call = _BlockedCall(operation, values, backend)
+    call, empty = _BlockedCall(operation, values, backend), _emptied(dys)
     operation.backward(empty if is_tuple else empty[0], _emptied(values), wrt, backend=backend)
     return call.backward(dys, is_tuple, wrt)
 
@@ -237,6 +238,10 @@ def _split_alike(arrays: Sequence[Any]) -> list[Any]:
 def _widened(array: Any) -> Any:
     """A gradient has its input's dtype, and partial sums must not be rounded to 16 bits."""
     return array.astype(np.float32) if array.dtype.itemsize == 2 else array
+
+
+def _full(shape: Shape, number: float, dtype: dtypes.DType, beside: Any) -> Any:
+    return _lazy(dask_arrays.LIBRARY.upload(np.full(shape, number, dtype.numpy), beside))
 
 
 def _zeros(meta: Any, shape: Shape) -> Any:

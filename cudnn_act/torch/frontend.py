@@ -18,9 +18,11 @@ from torch import Tensor
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.arrays.torch_internals import PRIVATE
-from cudnn_act.arrays.torch_tensors import is_tracked
+from cudnn_act.arrays.torch_tensors import TO_TORCH, is_tracked
 from cudnn_act.calls.operation import Operation, Options, Values, Wrt
 from cudnn_act.frameworks.broadcasting import Broadcasting
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import Shape
 from cudnn_act.torch import autograd, exporting, operators, transforms
 from cudnn_act.torch.tensors import TENSORS, as_tensors, check_devices
 
@@ -38,6 +40,9 @@ def backward(operation: Operation, dy: Any, values: Values, wrt: Wrt, options: O
     is_tuple = isinstance(dy, tuple | list) and TENSORS.trace(operation, values).is_tuple
     dys = tuple(dy) if is_tuple else (dy,)
     layer = _outermost(dys + values, options)
+    if not all(dy is None or getattr(dy, "ndim", 0) for dy in dys):  # one may be a number
+        both = as_tensors(dys + values)
+        dys = TENSORS.array_dys(operation, both[len(dys) :], both[: len(dys)], _full)
     if layer is autograd:
         return autograd.backward(operation, dys, is_tuple, values, wrt, options)
     both = as_tensors(dys + values)
@@ -48,6 +53,10 @@ def backward(operation: Operation, dy: Any, values: Values, wrt: Wrt, options: O
         found = operators.backward(operation, dys, is_tuple, values, names, options.backend)
         return found if isinstance(wrt, tuple) else found[0]
     return call.backward(dys, is_tuple, wrt)
+
+
+def _full(shape: Shape, number: float, dtype: DType, beside: Tensor) -> Tensor:
+    return torch.full(shape, number, dtype=TO_TORCH[dtype], device=beside.device)
 
 
 def _outermost(values: Values, options: Options) -> Any:

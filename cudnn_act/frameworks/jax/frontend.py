@@ -14,6 +14,8 @@ from cudnn_act.calls.operation import Operation, Options, Values, Wrt
 from cudnn_act.frameworks.broadcasting import Broadcasting
 from cudnn_act.frameworks.jax.primitive import bind
 from cudnn_act.frameworks.jax.types import JAX
+from cudnn_act.support.dtypes import DType
+from cudnn_act.support.sizes import Shape
 
 ARRAYS = (
     "JAX tracers or sharded arrays; call it on arrays of one device, outside jax.jit, grad and vmap"
@@ -26,9 +28,14 @@ def forward(operation: Operation, values: Values, options: Options) -> object:
 
 
 def backward(operation: Operation, dy: Any, values: Values, wrt: Wrt, options: Options) -> object:
-    call = Broadcasting(JAX, operation, _admit(values, options))
+    call = Broadcasting(JAX, operation, values := _admit(values, options))
     is_tuple = call.trace.is_tuple and isinstance(dy, tuple | list)
-    return call.backward(_admit(tuple(dy) if is_tuple else (dy,), options), is_tuple, wrt)
+    dys = _admit(tuple(dy) if is_tuple else (dy,), options)
+    return call.backward(JAX.array_dys(operation, values, dys, _full), is_tuple, wrt)
+
+
+def _full(shape: Shape, number: float, dtype: DType, beside: object) -> object:
+    return jnp.full(shape, number, dtype.numpy)  # JAX moves it to the other arrays
 
 
 def _admit(values: Values, options: Options) -> Values:
