@@ -14,6 +14,7 @@ from cudnn_act.errors import BackendUnavailableError as BackendUnavailableError
 from cudnn_act.errors import ClosedError as ClosedError
 from cudnn_act.errors import CudnnError as CudnnError
 from cudnn_act.errors import Error as Error
+from cudnn_act.formula import advice as _advice
 from cudnn_act.frameworks import frontends as _frontends  # noqa: F401
 from cudnn_act.layer import Layer as Layer
 from cudnn_act.op import Op as Op
@@ -27,6 +28,8 @@ from cudnn_act.stream import Stream as Stream
 
 __version__ = "0.3.0"
 
+_advice.OPS.update(ops.__all__)
+
 if not typing.TYPE_CHECKING:  # a type checker cannot read this, and goes by the imports
     __all__ = [  # noqa: PLE0604
         *("ActivationDescriptor", "ActivationMode", "Explanation", "Layer", "Op", "Plan", "Stream"),
@@ -34,3 +37,7 @@ if not typing.TYPE_CHECKING:  # a type checker cannot read this, and goes by the
         *("available_backends", "fuse", "get_num_threads", "packed", "set_num_threads"),
         *ops.__all__,
     ]
+
+    def __getattr__(name: str) -> typing.NoReturn:
+        remedy = f"; write {found}" if (found := _advice.spelling(name)) else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{remedy}")

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from cudnn_act.backends.base import Native
-from cudnn_act.formula.graph import Value, real
+from cudnn_act.formula import advice
+from cudnn_act.formula.graph import NotANumberError, Value, real
 from cudnn_act.formula.nodes import Cast
 
 RESERVED = ("out", "stream", "backend", "wrt")
@@ -94,7 +95,11 @@ class PythonFunction(Definition):
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"{self.name}({', '.join(self.names)}): {error}") from None
+            message = f"{self.name}({', '.join(self.names)}): {error}"
+            if self.name in advice.OPS and "axis" in self.names:
+                for keyword in filter(advice.KEYWORDS.__contains__, kwargs):
+                    message += f"; for {keyword}=, call ca.{self.name} {advice.KEYWORDS[keyword]}"
+            raise TypeError(message) from None
         raise AssertionError("the fast path refused a valid call")
 
     def inline(self, values: Sequence[object]) -> object:
@@ -106,10 +111,20 @@ class PythonFunction(Definition):
         try:
             return function(*values[: self._positional], **dict(keywords))
         except TypeError as error:
-            # NumPy and torch refuse a traced value in their own words, which only name its class.
-            if re.search(rf"(operand '|not ){Value.__name__}\b", str(error)):
-                raise TypeError(
-                    f"{self.name}() passes a traced value to another library's function; use this "
-                    "library's ops on it, such as ca.exp in place of np.exp or torch.exp"
-                ) from error
-            raise
+            if (remedy := _for_another_library(error)) is None:
+                raise
+            raise TypeError(
+                f"{self.name}() passes a traced value to {remedy}. A fused function can only use "
+                "this library's ops, such as ca.exp in place of np.exp"
+            ) from error
+
+
+def _for_another_library(error: Exception) -> str | None:
+    """If another library's function has refused a traced value: its name, and what to write."""
+    # Such an error is in that library's own words, which only name the value's class.
+    if not (isinstance(error, NotANumberError) or re.search(r"\bValue\b", str(error))):
+        return None
+    if (name := advice.failed_call(error)) is None:
+        return None
+    found = advice.spelling(name)
+    return f"{name}(); write {found}" if found else "another library's function"

@@ -15,6 +15,7 @@ from typing import NamedTuple, NoReturn, Protocol, TypeAlias
 import numpy as np
 
 from cudnn_act.errors import TooLargeError
+from cudnn_act.formula.advice import spelling
 from cudnn_act.formula.nodes import (
     Alias,
     Cast,
@@ -114,6 +115,10 @@ class ArrayAsAxisError(TypeError):
     def __init__(self, array: int) -> None:
         super().__init__("an axis must be an integer or a tuple of integers, but this is an array")
         self.array = array
+
+
+class NotANumberError(TypeError):
+    """Another library asked a traced value for its number or its array."""
 
 
 class Graph:
@@ -321,7 +326,7 @@ class Value:
         )
 
     def __float__(self) -> NoReturn:
-        raise TypeError(
+        raise NotANumberError(
             "a traced value is not a Python or NumPy number; use this library's ops on it, "
             "such as ca.exp or ca.sqrt in place of math's and NumPy's"
         )
@@ -333,10 +338,10 @@ class Value:
         raise TypeError("a traced value cannot be indexed; slice the array and pass each part")
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"a traced value stands for one element and has no .{name}; use this library's ops on "
-            "it, or work that out beforehand and pass it as an argument"
-        )
+        advice = "use this library's ops on it, or work that out first and pass it as an argument"
+        if found := spelling(name):
+            advice = f"write {found}"
+        raise AttributeError(f"a traced value has no .{name}; {advice}")
 
     def __repr__(self) -> str:
         return f"<traced {self.kind.value} value>"
