@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import re
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
@@ -53,12 +54,48 @@ PATHS = {
     "skip_frame": "_dynamo.exc.SkipFrame",
     # If it raises this, Dynamo traces the function again.
     "trace_again": "_dynamo.exc.TensorifyScalarRestartAnalysis",
-    "settings": "_dynamo.config._config",  # a plain assignment would hold for one thread only
     "reorder_graphs": "_C._dynamo.eval_frame._set_lru_cache",  # whether the last used goes first
     # What torch's own generated code calls. The public ways take twice as long or more.
     "empty_on_cpu": "_C._dynamo.guards._empty_strided_cpu",
     "raw_stream": "_C._cuda_getCurrentRawStream",
 }
+
+
+#: Higher-order ops, by the names that ``higher_order_name`` gives.
+CHECKPOINTS = "tag_activation_checkpoint", "wrap_activation_checkpoint"
+CUSTOM_FUNCTION, NESTED_REGION = "autograd_function_apply", "invoke_subgraph"
+BRANCHES = "cond", "switch"
+#: These only call their bodies. The second kind traces them if autograd is at work.
+CALLING = "hints_wrapper", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled"
+CALLING_WITHOUT_AUTOGRAD = "cond", "while_loop"
+#: Either eager mode calls the very same op, as it does for `flex_attention`, or the op only calls
+#: the function that it stands for.
+AS_IN_EAGER_MODE = frozenset(
+    """associative_scan auto_functionalized auto_functionalized_v2 call_torchbind
+    custom_function_call dynamo_bypassing_wrapper executorch_call_delegate _export_tracepoint
+    flat_apply flex_attention flex_attention_backward flex_gemm inline_asm_elementwise
+    invoke_leaf_function map_impl out_dtype print register_hook run_with_rng_state scan strict_mode
+    switch trace_wrapped triton_kernel_wrapper_functional triton_kernel_wrapper_mutation
+    while_loop_stack_output with_effects""".split()  # noqa: SIM905
+).union(CALLING, CALLING_WITHOUT_AUTOGRAD)
+
+#: A variable of the wrapper that `@torch.no_grad()` makes.
+GRAD_MODE_DECORATOR = "ctx_factory"
+_MODE_CHANGES = re.compile(
+    "set_|enter|exit|_nesting|autocast|sdpa_kernel|backend_from_string|exchange_?[dD]evice"
+    "|saved_tensors_hooks_|dynamic_layer_stack"
+)
+
+
+class ContextSettings(NamedTuple):
+    """What a traced ``autograd.Function`` told its ``ctx``. Each index is a position."""
+
+    #: Among the saved values. The others were set as attributes.
+    saved_for_backward_idx: Sequence[int]
+    #: Among the outputs.
+    non_differentiable_idx: Sequence[int]
+    dirty_idx: Sequence[int] = ()
+    output_grad_dtypes: Sequence[torch.dtype | None] | None = None
 
 
 class _Private:
@@ -145,9 +182,9 @@ def writes_to(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor of which it is a view, or else itself."""
-    return tensor if tensor._base is None else tensor._base
+def is_of_a_leaf(tensor: torch.Tensor) -> bool:
+    """Whether it is a leaf of autograd's graph, or a view of one."""
+    return (tensor if tensor._base is None else tensor._base).is_leaf
 
 
 def batch_level(value: object) -> int:
@@ -167,16 +204,6 @@ def register_backend(backend: Callable[..., object], name: str) -> None:
     import torch._dynamo  # noqa: F401  # which takes a second
 
     PRIVATE.register_backend(backend, name)
-
-
-def trace_checkpoints_with_side_effects() -> None:
-    """Dynamo would leave such a block to eager mode whole. A setting of the user's own still wins.
-
-    Each layer of transformers' Llama is one, because it sets a global variable and resets it.
-    """
-    import torch._dynamo  # noqa: F401
-
-    PRIVATE.settings["skip_fwd_side_effects_in_bwd_under_checkpoint"].default = True
 
 
 def saved_hooks() -> SavedHooks | None:
@@ -213,6 +240,36 @@ def ask_for_the_whole_graph() -> None:
             raise PRIVATE.trace_again(restart_reason="the backend needs no cuts for DDP")
 
 
+def example_value(node: torch.fx.Node) -> Any:
+    """The fake tensor, or other value, that Dynamo has worked out for a node."""
+    return node.meta.get("example_value")
+
+
+def set_example_value(node: torch.fx.Node, value: object) -> None:
+    node.meta["example_value"] = value
+
+
+def size_hint(size: torch.SymInt | torch.SymFloat) -> Any:
+    """Its value in the call that is being compiled, without a guard. None if it depends on data."""
+    return size.node.hint
+
+
+def size_formula(size: torch.SymInt) -> Any:
+    """As a SymPy expression."""
+    return size.node.expr
+
+
+def stream_index(node: torch.fx.Node) -> int | None:
+    """The stream of a node inside ``with stream:``, for ``PRIVATE.object_of_graph``."""
+    index: int | None = node.meta.get("custom", {}).get("stream")
+    return index
+
+
+def may_change_a_mode(target: object) -> bool:
+    """Whether it is named like the functions by which a graph enters and leaves a mode."""
+    return bool(_MODE_CHANGES.search(getattr(target, "__name__", "")))
+
+
 def higher_order_name(target: Any) -> str | None:
     """None unless a node's target is an op that takes graphs or functions as arguments."""
     return target.name() if isinstance(target, PRIVATE.higher_order_op) else None
@@ -231,7 +288,7 @@ def checkpoint_context(body: torch.fx.GraphModule) -> object:
 def is_module_state(placeholder: torch.fx.Node) -> bool:
     """Whether a graph's input is a parameter, a buffer or another tensor that a module holds."""
     is_marked = "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
-    return is_marked or isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
+    return is_marked or isinstance(example_value(placeholder), torch.nn.Parameter)
 
 
 def sets_grad_mode(target: object) -> bool:

@@ -228,7 +228,7 @@ def activate(
     is_simple = torch_tensors.is_real(x) and not torch_internals.is_dual()
     is_tracked = is_simple and torch_tensors.is_tracked(x)
     # Autograd forbids writing to a leaf. `copy_` says so before it writes, and a node only after.
-    if inplace and (not is_simple or (is_tracked and torch_internals.base_of(x).is_leaf)):
+    if inplace and (not is_simple or (is_tracked and torch_internals.is_of_a_leaf(x))):
         return x.copy_(operation.forward((x.clone(), *values[1:]), None, None, backend))
     out = x if inplace else None
     if not is_tracked:

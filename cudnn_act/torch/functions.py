@@ -19,16 +19,12 @@ from torch.nn import functional
 from cudnn_act import ops
 from cudnn_act.calls.builtin import BuiltIn
 from cudnn_act.formula.graph import Real, Value, real, where, with_derivative
+from cudnn_act.formula.monomials import power_of
 from cudnn_act.formula.parameters import Bound, NonZero
 from cudnn_act.op import Op
 from cudnn_act.ops.define import FROM_RESULT, builtin, definition_of, from_result
-from cudnn_act.torch.kinks import clamp, hardsigmoid
-
-
-@builtin
-def _clip_with_flat_ends(x: Value, low: Bound, high: Bound) -> Value:
-    """The gradient of torch's hardtanh is 0 at both ends, where that of ``clip`` is 1."""
-    return where(x <= low, low, where(x >= high, high, ops.clip(x, low, high)))
+from cudnn_act.torch import kinks
+from cudnn_act.torch.kinks import clamp
 
 
 @builtin
@@ -41,7 +37,7 @@ def _(y: Value, beta: NonZero, threshold: Bound) -> Any:
     return where(beta * y > threshold, 1.0, -ops.expm1(-beta * y))
 
 
-clip_with_flat_ends, softplus_with_threshold = _clip_with_flat_ends, _softplus_with_threshold
+softplus_with_threshold = _softplus_with_threshold
 
 #: The ops that torch has under the same name, with the same parameters.
 _ACTIVATIONS = ("celu", "elu", "gelu", "logsigmoid", "mish", "silu", "softsign", "tanhshrink")
@@ -99,6 +95,8 @@ class Saves(enum.Enum):
     FACTORS = enum.auto()
     #: The divisor, and if that requires grad also the dividend.
     DIVISOR = enum.auto()
+    #: A value in between. A kernel needs the inputs in its place.
+    INTERMEDIATE = enum.auto()
 
     def is_result(self, in_place: bool) -> bool:
         return self is Saves.RESULT or (in_place and self is Saves.RESULT_IF_IN_PLACE)
@@ -116,6 +114,10 @@ class Row(NamedTuple):
     by_result: Callable[..., Value] | None = None
     #: It reduces. Its result is small and costs a sweep, so it is saved and never computed again.
     is_statistic: bool = False
+    #: It gives NaN or has a pole for some finite operands.
+    has_limited_domain: bool = False
+    #: The name of a parameter that is only added to the rest, so that no derivative needs it.
+    addend: str | None = None
 
 
 @dataclass(frozen=True)
@@ -156,27 +158,8 @@ def _pow(input: Value, exponent: Any) -> Any:
 
 
 def _flat_at_nan(y: Value) -> Value:
-    """torch's piecewise functions have a finite gradient at NaN, where that of our ops is NaN.
-
-    A loss that masks NaN targets afterwards relies on that. This changes only the derivative.
-    """
+    """``y``, with a slope of 0 where it is NaN. ``kinks.py`` says why."""
     return where(y == y, y, ops.stop_gradient(y))
-
-
-def _sloped_at_nan(y: Value, x: Value, slope: Any) -> Value:
-    return where(y == y, y, with_derivative(y, _stated_slope, real(x), real(slope)))
-
-
-def _stated_slope(x: Value, slope: Value) -> tuple[Value, float]:
-    return slope, 0.0
-
-
-def _leaky_relu(input: Value, negative_slope: Any = 0.01) -> Value:
-    return _sloped_at_nan(ops.leaky_relu(input, negative_slope), input, negative_slope)
-
-
-def _hardtanh(input: Value, min_val: Any = -1.0, max_val: Any = 1.0) -> Value:
-    return _flat_at_nan(clip_with_flat_ends(input, min_val, max_val))
 
 
 def _batch_norm(
@@ -195,6 +178,7 @@ def _batch_norm(
 
 _SLOW = 4
 _CHEAP = Saves.NOTHING
+_LIMITED = ("asin", "acos", "acosh", "atanh", "log", "log1p")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -211,31 +195,39 @@ def _saving_result(op: Op, slope: Callable[[Value], Real], cost: int = 1) -> Row
     return Row(_unary(op), Saves.RESULT, cost, by_result=ByResult(slope))
 
 
+def _power(op: Op, slope: Callable[[Value], Real]) -> Row:
+    return _saving_result(op, slope)._replace(has_limited_domain=True)
+
+
 def _exponential_unit(op: Op, formula: Callable[..., Any]) -> Row:
     return Row(formula, Saves.RESULT_IF_IN_PLACE, _SLOW, by_result=_by_result(op))
 
 
 FROM_TORCH: dict[str, Row] = {
     **{name: Row(_unary(getattr(ops, name)), cost=_SLOW) for name in _ACTIVATIONS + _MATHS},
+    **{
+        name: Row(_unary(getattr(ops, name)), cost=_SLOW, has_limited_domain=True)
+        for name in _LIMITED
+    },
+    "tanhshrink": Row(_unary(ops.tanhshrink), Saves.INTERMEDIATE, _SLOW),
     "exp": _saving_result(ops.exp, lambda y: y, _SLOW),
     "expm1": _saving_result(ops.expm1, lambda y: y + 1, _SLOW),
     "tan": _saving_result(ops.tan, lambda y: 1 + y * y, _SLOW),
     "sigmoid": _saving_result(ops.sigmoid, _by_result(ops.sigmoid).slope, _SLOW),
     "tanh": _saving_result(ops.tanh, _by_result(ops.tanh).slope, _SLOW),
-    "reciprocal": _saving_result(ops.reciprocal, lambda y: -(y * y)),
-    "rsqrt": _saving_result(ops.rsqrt, lambda y: -0.5 * y**3),
-    "sqrt": _saving_result(ops.sqrt, lambda y: 0.5 / y),
+    "reciprocal": _power(ops.reciprocal, lambda y: -(y * y)),
+    # The cube alone leaves the range for a norm of very large or very small values.
+    "rsqrt": _power(ops.rsqrt, lambda y: power_of(y, 3, -0.5).record()),
+    "sqrt": _power(ops.sqrt, lambda y: 0.5 / y),
     **{name: _steps(_unary(getattr(ops, name)), _CHEAP) for name in ("ceil", "floor", "round")},
     **{name: _comparison(name) for name in _COMPARISONS},
-    "relu": Row(
-        lambda input: _sloped_at_nan(ops.relu(input), input, 1),
-        Saves.RESULT,
-        by_result=ByResult(lambda y: where(y <= 0, 0.0, 1.0)),
-    ),
+    "relu": Row(_unary(kinks.relu), Saves.RESULT, by_result=_by_result(kinks.relu)),
     "relu6": Row(lambda input: _flat_at_nan(ops.relu6(input))),
     "hardswish": Row(_unary(ops.hardswish)),
-    "hardsigmoid": Row(_unary(hardsigmoid)),
-    "hardtanh": Row(_hardtanh),
+    "hardsigmoid": Row(_unary(kinks.hardsigmoid)),
+    "hardtanh": Row(
+        lambda input, min_val=-1.0, max_val=1.0: kinks.clip_with_flat_ends(input, min_val, max_val)
+    ),
     "hardshrink": _steps(lambda input, lambd=0.5: _flat_at_nan(ops.shrink(input, lambd))),
     "softshrink": Row(lambda input, lambd=0.5: _flat_at_nan(ops.shrink(input, lambd, lambd))),
     "threshold": _steps(
@@ -243,9 +235,9 @@ FROM_TORCH: dict[str, Row] = {
         Saves.RESULT_IF_IN_PLACE,
     ),
     "leaky_relu": Row(
-        _leaky_relu,
+        lambda input, negative_slope=0.01: kinks.leaky_relu(input, negative_slope),
         Saves.RESULT_IF_IN_PLACE,
-        by_result=ByResult(lambda y, slope: where(y > 0, 1.0, slope), (0.01,)),
+        by_result=_by_result(kinks.leaky_relu),
     ),
     "elu": _exponential_unit(ops.elu, lambda input, alpha=1.0: ops.elu(input, alpha)),
     "celu": _exponential_unit(ops.celu, lambda input, alpha=1.0: ops.celu(input, alpha)),
@@ -256,19 +248,21 @@ FROM_TORCH: dict[str, Row] = {
         cost=_SLOW,
     ),
     "prelu": Row(lambda input, weight: ops.prelu(input, weight)),
-    "batch_norm": Row(_batch_norm, cost=2),
+    "batch_norm": Row(_batch_norm, cost=2, addend="bias"),
     "add": Row(lambda input, other, *, alpha=1: real(input) + _scaled(other, alpha), _CHEAP),
     "sub": Row(lambda input, other, *, alpha=1: real(input) - _scaled(other, alpha), _CHEAP),
     "rsub": Row(lambda input, other, *, alpha=1: real(other) - _scaled(input, alpha), _CHEAP),
     "mul": Row(lambda input, other: real(input) * other, Saves.FACTORS),
-    "div": Row(lambda input, other: real(input) / other, Saves.DIVISOR),
+    "div": Row(lambda input, other: real(input) / other, Saves.DIVISOR, has_limited_domain=True),
     "neg": Row(lambda input: -input, _CHEAP),
     "abs": Row(lambda input: _flat_at_nan(abs(input))),
     "sign": _steps(lambda input: real(input > 0) - (input < 0), _CHEAP),
     "square": Row(lambda input: input * input),
-    "pow": Row(_pow),
+    "pow": Row(_pow, has_limited_domain=True),
     "addcmul": Row(
-        lambda input, tensor1, tensor2, *, value=1: input + _scaled(tensor1, value) * tensor2
+        lambda input, tensor1, tensor2, *, value=1: input + _scaled(tensor1, value) * tensor2,
+        Saves.FACTORS,
+        addend="input",
     ),
     "minimum": Row(lambda input, other: ops.minimum(input, other)),
     "maximum": Row(lambda input, other: ops.maximum(input, other)),

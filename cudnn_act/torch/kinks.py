@@ -3,6 +3,9 @@
 A kink is a point at which the slope jumps. torch rounds some bounds to the input's dtype before it
 compares, so that a bfloat16 0.3 is exactly at a bound of 0.3. Some details differ between its
 releases, and are found out by asking the installed one.
+
+At NaN, torch's piecewise functions have a finite slope, where that of our ops is NaN. A loss that
+masks NaN targets afterwards relies on that.
 """
 
 from __future__ import annotations
@@ -17,9 +20,10 @@ import torch
 from torch.nn import functional
 
 from cudnn_act import ops
-from cudnn_act.formula.graph import Real, Value, real, where, with_derivative
-from cudnn_act.formula.parameters import DTypeLike, Finite
-from cudnn_act.ops.define import builtin, derivative_of
+from cudnn_act.formula.conversions import rounded
+from cudnn_act.formula.graph import Real, Value, current, real, where, with_derivative
+from cudnn_act.formula.parameters import Bound, DTypeLike, Finite, NonNegative
+from cudnn_act.ops.define import builtin, derivative_of, from_result
 
 #: Rounded up, so that the hard sigmoid reaches 0 at -3 in float64 as well.
 SIXTH = math.nextafter(1 / 6, 1)
@@ -93,6 +97,53 @@ def _between(x: Value, low: Value, high: Value) -> tuple[Value, Value, Value]:
 
 
 @builtin
+def _relu(x: Value) -> Any:
+    return ops.relu(x)
+
+
+@derivative_of(_relu)
+def _(x: Value) -> Value:
+    return where(x <= 0, 0.0, 1.0)
+
+
+@from_result(_relu)
+def _(y: Value) -> Value:
+    return where(y <= 0, 0.0, 1.0)
+
+
+@builtin
+def _leaky_relu(x: Value, alpha: Finite = 0.01) -> Any:
+    return ops.leaky_relu(x, alpha)
+
+
+@derivative_of(_leaky_relu)
+def _(x: Value, alpha: Value) -> Value:
+    return where(x > 0, 1.0, alpha)
+
+
+@from_result(_leaky_relu)
+def _(y: Value, alpha: NonNegative) -> Value:
+    return where(y > 0, 1.0, alpha)
+
+
+@builtin
+def _clip_with_flat_ends(x: Value, low: Bound, high: Bound) -> Value:
+    """The gradient of torch's hardtanh is 0 at both ends, where that of ``clip`` is 1."""
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+@derivative_of(_clip_with_flat_ends)
+def _(x: Value, low: Value, high: Value) -> Value:
+    return _if((x > low) & (x < high))
+
+
+@from_result(_clip_with_flat_ends)
+def _(y: Value, low: Bound, high: Bound) -> Value:
+    dtype = current().dtype
+    return _if((y > rounded(real(low), dtype)) & (y < rounded(real(high), dtype)))
+
+
+@builtin
 def _hardshrink(x: Value, lambd: Finite, dtype: DTypeLike) -> Value:
     return where(abs(x) <= ops.cast(lambd, dtype), 0.0, x)
 
@@ -111,15 +162,19 @@ def _(x: Value, lambd: Value, dtype: object, device: str) -> Value:
 
 
 @builtin
-def _hardsigmoid(x: Value, alpha: Finite = SIXTH, beta: Finite = 0.5) -> Any:
-    """It has the parameters of ``ca.hardsigmoid``, to share that op's gradient from the result."""
-    return ops.hardsigmoid(x, alpha, beta)
+def _hardsigmoid(x: Value) -> Any:
+    return ops.hardsigmoid(x, SIXTH, 0.5)
 
 
 @derivative_of(_hardsigmoid)
-def _(x: Value, alpha: Value, beta: Value) -> Value:
+def _(x: Value) -> Value:
     # Just below 3 the result has already rounded to 1, where ``ca.hardsigmoid`` is flat.
-    return where(abs(x) < 3, alpha, 0.0)
+    return where(abs(x) < 3, SIXTH, 0.0)
+
+
+@from_result(_hardsigmoid)
+def _(y: Value) -> Value:
+    return _if((y > 0) & (y < 1), SIXTH)
 
 
 @builtin
@@ -127,5 +182,6 @@ def _clipped_gelu(x: Value, low: Finite, high: Finite, dtype: DTypeLike) -> Any:
     return clamp(*(ops.cast(value, dtype) for value in (ops.gelu(x), low, high)))
 
 
+relu, leaky_relu, clip_with_flat_ends = _relu, _leaky_relu, _clip_with_flat_ends
 hardshrink, softshrink = _hardshrink, _softshrink
 hardsigmoid, clipped_gelu = _hardsigmoid, _clipped_gelu

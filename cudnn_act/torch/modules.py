@@ -27,7 +27,7 @@ from cudnn_act.torch.twins import (
     twin_of,
 )
 
-_hardtanh = calling(functions.clip_with_flat_ends, "min_val", "max_val", like=ops.clip)
+_hardtanh = calling(kinks.clip_with_flat_ends, "min_val", "max_val")
 _softplus = calling(functions.softplus_with_threshold, "beta", "threshold", has_inplace=False)
 
 
@@ -98,7 +98,7 @@ class Hardsigmoid(FromResult, nn.Hardsigmoid):
     """``torch.nn.Hardsigmoid``, computed by ``ca.hardsigmoid`` with a slope of 1/6."""
 
     forward = piecewise_twin_of(
-        nn.Hardsigmoid.forward, calling(kinks.hardsigmoid, like=ops.hardsigmoid)
+        nn.Hardsigmoid.forward, calling(kinks.hardsigmoid)
     )
 
 
@@ -122,7 +122,7 @@ class Hardtanh(FromResult, nn.Hardtanh):
 class LeakyReLU(FromResult, nn.LeakyReLU):
     """``torch.nn.LeakyReLU``, computed by ``ca.leaky_relu``."""
 
-    forward = piecewise_twin_of(nn.LeakyReLU.forward, calling(ops.leaky_relu, "negative_slope"))
+    forward = piecewise_twin_of(nn.LeakyReLU.forward, calling(kinks.leaky_relu, "negative_slope"))
 
     def _why_not_output(self) -> str | None:
         return "a negative_slope of 0 or more" if self.negative_slope < 0 else None
@@ -170,7 +170,7 @@ class PReLU(nn.PReLU):
 class ReLU(FromResult, nn.ReLU):
     """``torch.nn.ReLU``, computed by ``ca.relu``."""
 
-    forward = piecewise_twin_of(nn.ReLU.forward, calling(ops.relu))
+    forward = piecewise_twin_of(nn.ReLU.forward, calling(kinks.relu))
 
 
 class ReLU6(Hardtanh, nn.ReLU6):

@@ -12,7 +12,7 @@ from torch import Tensor
 from cudnn_act import ops
 from cudnn_act.arrays.untraced import untraced
 from cudnn_act.op import Op, operation_of
-from cudnn_act.torch import functions
+from cudnn_act.torch import functions, kinks
 from cudnn_act.torch.operators import LIBRARY
 from cudnn_act.torch.tensors import backend_for
 
@@ -22,7 +22,7 @@ _SCHEMAS: dict[Op, str] = {
     **dict.fromkeys(
         (ops.celu, ops.elu, ops.leaky_relu, ops.thresholded_relu), "Tensor x, float alpha"
     ),
-    functions.clip_with_flat_ends: "Tensor x, float low, float high",
+    kinks.clip_with_flat_ends: "Tensor x, float low, float high",
     functions.softplus_with_threshold: "Tensor x, float beta, float threshold",
     ops.gelu: "Tensor x, str approximate",
     ops.glu: "Tensor gate, Tensor up",

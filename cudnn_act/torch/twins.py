@@ -83,12 +83,9 @@ def _gains(module: nn.Module, x: Tensor, in_training: bool) -> bool:
     return in_training if x.requires_grad else x.itemsize == 2
 
 
-def calling(op: Op, *attributes: str, has_inplace: bool = True, like: Op | None = None) -> Attempt:
-    """Calls a one-input op with these attributes of the module, and follows its ``saves``.
-
-    ``like`` is the op whose gradient from the result it shares, if it has none of its own.
-    """
-    operation, mode = operation_of(op), operation_of(like or op).name
+def calling(op: Op, *attributes: str, has_inplace: bool = True) -> Attempt:
+    """Calls a one-input op with these attributes of the module, and follows its ``saves``."""
+    operation, mode = operation_of(op), op.__name__
     defaults = definition_of(op).defaults[1 + len(attributes) :]
     may_save_result = mode in FROM_RESULT
 

@@ -73,3 +73,13 @@ def test_a_clipped_gelu_has_the_slope_of_torchs_clamp(torch, twins, need, device
     found = value_and_slope(torch, twins.convert(copy.deepcopy(theirs)), x)
     assert ran_a_kernel(found[0])
     torch.testing.assert_close(found, value_and_slope(torch, theirs, x))
+
+
+@pytest.mark.parametrize("saves", ["input", "output"])
+@pytest.mark.parametrize("name", ["ReLU", "LeakyReLU", "ReLU6", "Hardtanh", "Hardsigmoid"])
+def test_a_twins_gradient_at_nan_is_torchs(torch, twins, name, saves):
+    x = torch.full((256,), torch.nan)
+    found = value_and_slope(torch, getattr(twins, name)(saves=saves), x)
+    want = value_and_slope(torch, getattr(torch.nn, name)(), x)
+    assert want[1].isfinite().all()
+    torch.testing.assert_close(found, want, equal_nan=True)

@@ -34,7 +34,7 @@ def backend(
     effect. The logger ``cudnn_act`` says what was fused, and what was left and why.
     """
     # These need Dynamo loaded.
-    from cudnn_act.torch.compiler import higher_order, rewriting, streams, variants
+    from cudnn_act.torch.compiler import higher_order, metadata, rewriting, streams, variants
 
     for option, value in (options or {}).items():
         if option not in rewriting.Options._fields or not isinstance(value, bool):
@@ -48,7 +48,10 @@ def backend(
         _warn_of(mode)
     # Checkpointing calls a function twice, and both calls must save the same tensors. So equal
     # arguments must keep finding the same graph, even after a more general one has been compiled.
-    PRIVATE.reorder_graphs(False)
+    if any(
+        node.op != "placeholder" and metadata.requires_grad(node) for node in module.graph.nodes
+    ):
+        PRIVATE.reorder_graphs(False)
 
     inputs = module.graph.find_nodes(op="placeholder")
     graph, state = higher_order.replaced(
@@ -69,5 +72,4 @@ def _warn_of(mode: str) -> None:
 
 # An installed package names the backend in its metadata, and torch refuses a second registration.
 if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="cudnn_act"):
-    torch_internals.trace_checkpoints_with_side_effects()
     torch_internals.register_backend(backend, "cudnn_act")

@@ -7,42 +7,40 @@ which silently drops terms from a second derivative.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Set
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
 from cudnn_act.arrays import torch_internals
+from cudnn_act.arrays.torch_internals import ContextSettings
 from cudnn_act.errors import Error
 
 #: Before 2.13, Dynamo drops `mark_dirty`, and loses gradients where arguments or results coincide.
 ARE_TRACED_FAITHFULLY = torch.__version__ >= "2.13"
 #: Code that uses none of these names does the same whether grad mode is on or off.
-_GRAD_MODE = frozenset(
-    (
-        *("enable_grad", "inference_mode", "is_grad_enabled", "no_grad", "set_grad_enabled"),
-        "ctx_factory",  # in the wrapper that `@torch.no_grad()` makes
-    )
-)
-
-
-class ContextSettings(NamedTuple):
-    """What the function told its ``ctx``, under Dynamo's names. Each index is a position."""
-
-    #: Among the saved values. The others were set as attributes.
-    saved_for_backward_idx: Sequence[int]
-    #: Among the outputs.
-    non_differentiable_idx: Sequence[int]
-    dirty_idx: Sequence[int] = ()
-    output_grad_dtypes: Sequence[torch.dtype | None] | None = None
+_GRAD_MODE = {"enable_grad", "inference_mode", "is_grad_enabled", "no_grad", "set_grad_enabled"}
+_GRAD_MODE.add(torch_internals.GRAD_MODE_DECORATOR)
 
 
 def any_was_traced() -> bool:
     """Whether the graph has a function's ``forward``, which Dynamo may have merely inlined."""
     forwards = {getattr(each.forward, "__code__", None) for each in _below(torch.autograd.Function)}
     return not forwards.isdisjoint(torch_internals.traced_code())
+
+
+def may_take_none_for_zeros() -> bool:
+    """Whether traced code sets ``materialize_grads``. Dynamo ignores that, and traces a backward
+    function only for the case that each of its gradients is a tensor.
+    """
+    return _mentions({"materialize_grads", "set_materialize_grads"})
+
+
+def _mentions(names: Set[str]) -> bool:
+    codes = torch_internals.traced_code()
+    return any(not names.isdisjoint(code.co_names + code.co_freevars) for code in codes)
 
 
 def _below(base: type[torch.autograd.Function]) -> Iterator[type[torch.autograd.Function]]:
@@ -65,8 +63,7 @@ def applying(
     """The forward graph gives the outputs and the saved values. The other takes dys and those."""
     # Dynamo traces a backward function with grad mode off, and notes no question about that. So
     # its graph only serves for double backward if none of the traced code could have asked.
-    names = (code.co_names + code.co_freevars for code in torch_internals.traced_code())
-    is_once_differentiable = not all(map(_GRAD_MODE.isdisjoint, names))
+    is_once_differentiable = _mentions(_GRAD_MODE)
     checked = sorted(options.saved_for_backward_idx)
 
     class Traced(torch.autograd.Function):

@@ -43,6 +43,11 @@ class Draft:
         )
         self.statements = dict(zip(self.statements, found, strict=True))
         self.results = [self.numbers[node] for node in region.results]
+        # Ops outside the region see a result as it is stored, so those inside must too.
+        read = {number for each in self.statements.values() for number in each.operands}
+        for number in read.intersection(self.results):
+            if self.dtype(number).size == 2:
+                self.statements[number] = self.statements[number]._replace(after=self.dtype(number))
 
     def dtype(self, number: int) -> DType:
         if number in self.nodes:
@@ -64,6 +69,10 @@ class Draft:
     def scalars(self) -> set[int]:
         """The arguments that are numbers."""
         return {self.numbers[node] for node in self.region.numbers}
+
+    def step(self, number: int) -> Step | None:
+        """The step that gives a statement's value. None for the statements inside a norm."""
+        return self.region.analysis.steps[self.nodes[number]] if number in self.nodes else None
 
     def is_statistic(self, number: int) -> bool:
         row = ROWS.get(self.statements[number].name)
@@ -104,10 +113,11 @@ class Draft:
         dtype = DType(str(step.dtype).removeprefix("torch."))
         narrow = dtype if dtype.size == 2 else None
         on_cpu = example(step.node).is_cpu
-        also = self._eager_rounding and name in _ROUNDING_NUMBERS and on_cpu
+        as_eager = self._eager_rounding or step.node in self.region.analysis.rounded
+        also = as_eager and name in _ROUNDING_NUMBERS and on_cpu
         return statement._replace(
             before=narrow if (row and row.is_exact) or also else None,
-            after=narrow if self._eager_rounding or name == "cast" else None,
+            after=narrow if as_eager or name == "cast" else None,
             # Only a CPU's threshold compares with the exact number.
             rounds_numbers=name != "threshold" or not on_cpu,
         )

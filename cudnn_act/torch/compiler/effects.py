@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import math
 import operator
 import types
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from torch.nn import functional
 
 from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.torch import dynamo
-from cudnn_act.torch.compiler.metadata import example, holds_a_number
+from cudnn_act.torch.compiler.metadata import example, hint, holds_a_number, storage
 from cudnn_act.torch.functions import FROM_TORCH, SYNONYMS
 from cudnn_act.torch.tensors import SYMBOLIC
 
@@ -111,7 +112,22 @@ class NodeCall(NamedTuple):
 
     @property
     def effect(self) -> Effect:
-        return Effect.UNKNOWN if self.in_place else _BY_NAME[self.name]
+        if self.in_place:
+            return Effect.UNKNOWN
+        return Effect.FRESH if self.drops() else _BY_NAME[self.name]
+
+    def drops(self) -> bool | None:
+        """For a dropout, whether it drops anything. If not, it returns its very input.
+
+        None if that is only known when the graph runs, and for any other function.
+        """
+        if self.name != "dropout":
+            return None
+        share, trains = self.argument(1, "p", 0.5), self.kwargs.get("train", True)
+        trains = self.argument(2, "training", trains)
+        if trains is False or share == 0:
+            return False
+        return (trains is True and isinstance(share, int | float)) or None
 
 
 def call_of(node: Node) -> NodeCall | None:
@@ -163,6 +179,27 @@ def views_of(node: Node) -> list[Node]:
         views = (user for user in each.users if effect_of(user) is Effect.VIEW)
         found += [view for view in views if view not in found]
     return found
+
+
+def memories_of(node: Node) -> set[object]:
+    """The storages that a tensor may really have.
+
+    Example values can show a copy where there is none: for a dropout that drops nothing, and for a
+    reshape whose input has other strides than predicted.
+    """
+    found = {storage(node)}
+    while effect_of(node) is Effect.VIEW and node.all_input_nodes:
+        given = node.all_input_nodes[0]
+        if None not in (storage(given), storage(node)) and storage(given) is not storage(node):
+            old, new = example(given), example(node)
+            if (old.dtype, old.device) != (new.dtype, new.device) or _differ_in_size(old, new):
+                break
+        found.add(storage(node := given))
+    return found - {None}
+
+
+def _differ_in_size(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return hint(math.prod(a.shape)) != hint(math.prod(b.shape))  # type: ignore[no-any-return]
 
 
 def is_only_read(node: Node) -> bool:

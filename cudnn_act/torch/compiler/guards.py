@@ -87,6 +87,11 @@ def _is_fixed_by_dynamo(node: Node, region: Region) -> bool:
     return node in region.analysis.checked and all(isinstance(size, int) for size in sizes)
 
 
+def checking_autocast(kernel: Launcher, torchs: Launcher, device: str) -> Launcher:
+    """For a region whose mix of dtypes torch refuses, unless autocast converts them."""
+    return lambda *values: (kernel if torch.is_autocast_enabled(device) else torchs)(*values)
+
+
 def checking_numbers(kernel: Launcher, torchs: Launcher, places: slice, largest: float) -> Launcher:
     """For a region whose arguments at these places are numbers that only the call reveals.
 

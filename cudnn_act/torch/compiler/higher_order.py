@@ -21,26 +21,18 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.arrays.torch_internals import PRIVATE
+from cudnn_act.arrays.torch_internals import (
+    AS_IN_EAGER_MODE,
+    BRANCHES,
+    CALLING,
+    CALLING_WITHOUT_AUTOGRAD,
+    PRIVATE,
+    ContextSettings,
+)
 from cudnn_act.torch.compiler import custom_functions, log, rewriting, streams, variants
-from cudnn_act.torch.compiler.metadata import example
+from cudnn_act.torch.compiler.metadata import example, requires_grad
 
 Function: TypeAlias = Callable[..., Any]
-
-#: These run as they are. Either eager mode calls the very same op, as it does for `flex_attention`,
-#: or the op only calls the function that it stands for.
-_AS_IN_EAGER_MODE = frozenset(
-    """associative_scan auto_functionalized auto_functionalized_v2 call_torchbind cond
-    custom_function_call dynamo_bypassing_wrapper executorch_call_delegate _export_tracepoint
-    flat_apply flex_attention flex_attention_backward flex_gemm hints_wrapper inline_asm_elementwise
-    invoke_leaf_function map_impl out_dtype print register_hook run_with_rng_state scan strict_mode
-    switch trace_wrapped triton_kernel_wrapper_functional triton_kernel_wrapper_mutation while_loop
-    while_loop_stack_output with_effects wrap wrap_with_autocast
-    wrap_with_set_grad_enabled""".split()  # noqa: SIM905
-)
-#: Of those, the ones that only call their bodies, and that do so unless autograd is at work.
-_CALLING = "hints_wrapper", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled"
-_CALLING_WITHOUT_AUTOGRAD = "cond", "while_loop"
 
 
 class _Scope(NamedTuple):
@@ -72,18 +64,18 @@ def replaced(
             streams.is_needed_by(n, node) for each in bodies for n in _nodes_within(_body(each))
         ):
             raise _refusal(node, f"a stream, an event or a leaf function inside {name}")
-        if name in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
+        if name in torch_internals.CHECKPOINTS:
             _call(node, _checkpointed(node, scope), node.args[1:])
-        elif name == "autograd_function_apply":
+        elif name == torch_internals.CUSTOM_FUNCTION:
             _call(node, _custom_function(node, scope), node.args[2:])
-        elif name == "invoke_subgraph":  # from `torch.compiler.nested_compile_region`
+        elif name == torch_internals.NESTED_REGION:  # from `torch.compiler.nested_compile_region`
             _call(node, _nested(node, scope), node.args[2:])
-        elif name in ("cond", "switch") and not isinstance(_value(node.args[0]), torch.Tensor):
+        elif name in BRANCHES and not isinstance(_value(node.args[0]), torch.Tensor):
             *_, operands = node.args
             _call(node, _branching(node, scope), (node.args[0], *operands))
-        elif name not in _AS_IN_EAGER_MODE and not torch_internals.has_eager_form(node.target):
+        elif name not in AS_IN_EAGER_MODE and not torch_internals.has_eager_form(node.target):
             raise _refusal(node, f"torch's higher-order op {name}")
-        elif name in _CALLING or (name in _CALLING_WITHOUT_AUTOGRAD and not _is_tracked(node)):
+        elif name in CALLING or (name in CALLING_WITHOUT_AUTOGRAD and not _is_tracked(node)):
             _fuse_bodies(node, scope)
         elif bodies:
             log.left([node], "torch traces or interprets its subgraphs itself")
@@ -137,15 +129,16 @@ def _checkpointed(node: Node, scope: _Scope) -> Function:
     version check. They are passed in a closure again.
     """
     body, operands = _body(node.args[0]), node.args[1:]
-    inner = scope._replace(options=scope.options._replace(recompute=False))  # it holds nothing
-    block = _runnable(body, operands, inner, saves_inputs=True)
     is_saved = [not flag for flag in scope.is_state(operands)]
-    # The graph around it was traced for this form, which gives the reentrant one's gradients too.
+    # Dynamo has traced the graph around it for the non-reentrant form.
     options: dict[str, Any] = {**node.kwargs, "use_reentrant": False}
     if context_fn := torch_internals.checkpoint_context(body):
         options["context_fn"] = context_fn
-    if node.kwargs.get("use_reentrant") is not False:  # that form recomputes the whole block
-        options["early_stop"] = False
+    if node.kwargs.get("use_reentrant") is not False:
+        _check_reentrant(node, list(itertools.compress(operands, is_saved)))
+        options["early_stop"] = False  # the reentrant form recomputes the whole block
+    inner = scope._replace(options=scope.options._replace(recompute=False))  # it holds nothing
+    block = _runnable(body, operands, inner, saves_inputs=True)
 
     def run(held: Sequence[object], *saved: object) -> object:
         others = iter(saved)
@@ -159,6 +152,22 @@ def _checkpointed(node: Node, scope: _Scope) -> Function:
     return checkpointed
 
 
+def _check_reentrant(node: Node, arguments: Sequence[object]) -> None:
+    """Refuse a reentrant checkpoint for which the other form might give other gradients.
+
+    In eager mode it has no gradient unless an argument requires grad. Nor has a tensor that leaves
+    the block in a dict or by a side effect, and the graph does not show which result did that.
+    """
+    results = [user for user in node.users if user.users and requires_grad(user)]
+    if results and not any(map(requires_grad, arguments)):
+        what = "none of whose arguments requires grad"
+    elif len(results) > 1:
+        what = "with several results that require grad"
+    else:
+        return
+    raise _refusal(node, f"a reentrant checkpoint {what}; pass use_reentrant=False to compile it")
+
+
 def _nodes_within(module: GraphModule) -> Iterator[Node]:
     for each in module.modules():
         if isinstance(each, GraphModule):
@@ -168,15 +177,17 @@ def _nodes_within(module: GraphModule) -> Iterator[Node]:
 def _custom_function(node: Node, scope: _Scope) -> Function:
     if not custom_functions.ARE_TRACED_FAITHFULLY:
         raise _refusal(node, "an autograd.Function or a tensor's hook, which need torch 2.13")
-    if unknown := node.kwargs.keys() - custom_functions.ContextSettings._fields:
+    if unknown := node.kwargs.keys() - ContextSettings._fields:
         raise _refusal(node, f"an autograd.Function with {', '.join(unknown)}")
+    if custom_functions.may_take_none_for_zeros():
+        raise _refusal(node, "an autograd.Function that calls set_materialize_grads")
     forward, backward = map(_body, node.args[:2])
     backward_graph, _ = replaced(backward, (), scope.options)
     custom_functions.follow_grad_mode(backward_graph)
     return custom_functions.applying(
         _runnable(forward, node.args[2:], scope),
         _fused(backward_graph, rewriting.Inputs((), knows_autocast=False), scope),
-        custom_functions.ContextSettings(**node.kwargs),  # type: ignore[arg-type]
+        ContextSettings(**node.kwargs),  # type: ignore[arg-type]
     )
 
 
@@ -190,7 +201,7 @@ def _nested(node: Node, scope: _Scope) -> Function:
 
 
 def _is_tracked(node: Node) -> bool:
-    return any(getattr(example(each), "requires_grad", False) for each in node.all_input_nodes)
+    return any(map(requires_grad, node.all_input_nodes))
 
 
 def _fuse_bodies(node: Node, scope: _Scope) -> None:

@@ -6,11 +6,13 @@ import functools
 import zlib
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from cudnn_act.calls.arguments import Abstract
 from cudnn_act.calls.operation import Operation
+from cudnn_act.formula.reductions import Axes
 from cudnn_act.support.dtypes import DType
 from cudnn_act.support.sizes import Shape
 from cudnn_act.torch.compiler import launchers, log, placing, saving, tracking
@@ -26,7 +28,10 @@ from cudnn_act.torch.profiling import profiled
 def launcher(
     draft: Draft, cut: Cut | None, first: Node, overwrites: bool, padding: Padding | None
 ) -> Launcher | str:
-    """The call, or the reason why there is none. ``first`` gives the results their memory order."""
+    """The call, or the reason why there is none.
+
+    The results have the memory order of ``first`` where torch's have it, and else are row-major.
+    """
     region, args = draft.region, draft.args
     saved = {n: draft.dtype(n) for n in (cut.saved if cut else ()) if n in draft.statements}
     body = Body(
@@ -48,8 +53,14 @@ def launcher(
         kernel = launchers.padded(operation, len(stored), padding, model)
     elif overwrites:
         kernel = launchers.overwriting(operation, len(stored))
-    else:
+    elif placing.sets_order(first, region):
         kernel = launchers.allocating(operation)
+    else:
+        outs = {
+            n: _row_major(region, node)
+            for n, node in zip(draft.results, region.results, strict=True)
+        }
+        kernel = launchers.row_major(operation, args.index(first), [*outs.values()], len(stored))
     if draft.updates:
         kernel = launchers.updating(kernel, {n: stored.index(v) for n, v in draft.updates.items()})
     kernel = profiled(body.name, kernel)
@@ -67,6 +78,11 @@ def launcher(
 
 def _typed(draft: Draft, numbers: Sequence[int]) -> list[tuple[int, DType]]:
     return [(number, draft.dtype(number)) for number in numbers]
+
+
+def _row_major(region: Region, result: Node) -> tuple[torch.dtype, Axes]:
+    is_whole = same_shape(example(result), example(region.largest))
+    return example(result).dtype, () if is_whole else region.rowwise[0].axes
 
 
 def _objection(draft: Draft, operation: Operation, stored: Sequence[int]) -> str | None:
@@ -130,7 +146,7 @@ def _tracking(
     results: Sequence[Result],
     padding: Padding | None,
 ) -> Launcher:
-    name, arguments = body.name, range(len(draft.args))
+    name, region, arguments = body.name, draft.region, range(len(draft.args))
     given = [*arguments, *body.saved]
     gradient = operation_of(body, given, _typed(draft, draft.results), is_differentiated=True)
 
@@ -146,6 +162,9 @@ def _tracking(
         )
         return tracking.Recipe(place, fill, list(map(given.index, sources)))
 
+    def is_hookable(result: Node) -> bool:
+        return result in region.may_go_unused and region.may_be_hooked(result)
+
     unsaved = (n for n in arguments if n not in cut.saved and n not in draft.scalars)
     reached = [saving.tracked(draft, [result]) for result in draft.results]
     plan = tracking.Tracked(
@@ -154,6 +173,8 @@ def _tracking(
         padding,
         [n for n in cut.saved if n in arguments],
         cut.copied,
+        cut.curved,
+        [n for n, node in enumerate(region.results) if is_hookable(node)],
         list(map(stored.index, body.saved)),
         zlib.crc32(f"{name} {cut.saved}".encode()),
         {n: tracking.blank(example(draft.args[n])) for n in unsaved},

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.operation import Operation
+from cudnn_act.formula.reductions import Axes
 
 Launcher: TypeAlias = Callable[..., Any]
 
@@ -78,6 +79,24 @@ def overwriting(operation: Operation, stored: int) -> Launcher:
         return operation.forward(values, (values[0].detach(), *rest))
 
     return fused_in_place
+
+
+def row_major(
+    operation: Operation, model: int, results: Sequence[tuple[torch.dtype, Axes]], stored: int
+) -> Launcher:
+    """Each result has the shape of the argument at ``model``, with length 1 along its axes."""
+    rest = (None,) * (stored - len(results))
+
+    def fused_in_row_major_order(*values: Any) -> object:
+        like = values[model]
+        sizes = list(enumerate(like.shape, -like.ndim))
+        outs = [
+            like.new_empty([1 if axis in axes else n for axis, n in sizes], dtype=dtype)
+            for dtype, axes in results
+        ]
+        return operation.forward(values, (*outs, *rest))
+
+    return fused_in_row_major_order
 
 
 def padded(operation: Operation, stored: int, padding: Padding, model: int) -> Launcher:

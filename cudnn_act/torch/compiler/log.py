@@ -12,7 +12,7 @@ from torch.fx import Node
 
 import cudnn_act
 from cudnn_act.torch.compiler.effects import OWN, PRODUCTS, Effect, call_of, effect_of
-from cudnn_act.torch.compiler.metadata import example, is_dense, storage
+from cudnn_act.torch.compiler.metadata import example, is_dense, storage, tensors_of
 from cudnn_act.torch.operators import from_key
 
 #: Marks the call of a subgraph, whose own nodes the log accounts for.
@@ -32,7 +32,7 @@ def names(nodes: Sequence[Node]) -> str:
 def _name(node: Node) -> str:
     spelled = str(getattr(node.target, "__name__", node.target))
     if spelled not in ("min", "max") and (call := call_of(node)):
-        return str(from_key(call.args[0]).__name__) if call.name == OWN else call.name
+        return str(from_key(call.args[0]).__name__).lstrip("_") if call.name == OWN else call.name
     return spelled
 
 
@@ -65,9 +65,7 @@ def left_if_memory_bound(node: Node, objection: str | None) -> None:
             _LOG.info("left autocast's casts for %s: %s", _described([node]), reason)
     if name in PRODUCTS or SUBGRAPH in node.meta:
         return
-    values = value if isinstance(value, tuple | list) else [value]
-    tensors = [each for each in values if isinstance(each, torch.Tensor)]
-    if not tensors and name != "setitem":
+    if not tensors_of(node) and name != "setitem":
         return
     is_view = effect_of(node) is Effect.VIEW
     if is_view:

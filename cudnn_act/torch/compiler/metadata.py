@@ -15,9 +15,18 @@ from cudnn_act.arrays import torch_internals
 from cudnn_act.backends.layout import is_contiguous
 from cudnn_act.torch.tensors import FLOATS, SYMBOLIC, has_kernels
 
+example = torch_internals.example_value
 
-def example(node: Node) -> Any:
-    return node.meta.get("example_value")
+
+def tensors_of(given: object) -> list[Tensor]:
+    """A node's example value if that is a tensor, or the tensors in it if it is a tuple."""
+    value = example(given) if isinstance(given, Node) else None
+    values = value if isinstance(value, tuple | list) else [value]
+    return [each for each in values if isinstance(each, Tensor)]
+
+
+def requires_grad(given: object) -> bool:
+    return any(each.requires_grad for each in tensors_of(given))
 
 
 def function_of(node: Node) -> Any:
@@ -32,7 +41,7 @@ def holds_a_number(given: object) -> bool:
 
 def hint(size: Any) -> Any:
     """A size as it is in the call that is being compiled. None if it depends on data."""
-    return size.node.hint if isinstance(size, SYMBOLIC) else size
+    return torch_internals.size_hint(size) if isinstance(size, SYMBOLIC) else size
 
 
 def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
@@ -52,13 +61,20 @@ def storage(node: Node) -> object | None:
 
 def is_dense(node: Node) -> bool:
     """Whether it is a tensor of floats or conditions that a kernel can take as it is."""
+    return why_not_dense(node) is None
+
+
+def why_not_dense(node: Node) -> str | None:
     value = example(node)
-    return (
-        storage(node) is not None
-        and value.dtype in (*FLOATS, torch.bool)
-        and has_kernels(value.device)
-        and None not in hints((*value.shape, *value.stride()))
-    )
+    if storage(node) is None:
+        return "is sparse, nested or a subclass"
+    if value.dtype not in (*FLOATS, torch.bool):
+        return f"has dtype {value.dtype}, and not floats or conditions"
+    if not has_kernels(value.device):
+        return f"is on {value.device}, which has no kernels"
+    if None in hints((*value.shape, *value.stride())):
+        return "has a size that depends on data"
+    return None
 
 
 def same_shape(a: Tensor, b: Tensor) -> bool:

@@ -7,24 +7,18 @@ autocast that is never left keeps its copies of the weights, and the model stops
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from cudnn_act.arrays import torch_internals
 from cudnn_act.torch.compiler.metadata import example, hint
-
-#: Found in the name of each function by which Dynamo enters or leaves a mode.
-_NAMES = re.compile(
-    "set_|enter|exit|_nesting|autocast|sdpa_kernel|backend_from_string|exchange_?[dD]evice"
-    "|saved_tensors_hooks_|dynamic_layer_stack"
-)
 
 
 def _changes_a_mode(node: Node) -> bool:
-    if node.op != "call_function" or not _NAMES.search(getattr(node.target, "__name__", "")):
+    if node.op != "call_function" or not torch_internals.may_change_a_mode(node.target):
         return False
     values = map(example, (node, *node.all_input_nodes))
     return not any(isinstance(value, torch.Tensor) for value in values)

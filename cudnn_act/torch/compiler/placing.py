@@ -7,7 +7,7 @@ import math
 from torch.fx import Node
 
 from cudnn_act.arrays import numpy_arrays, torch_tensors
-from cudnn_act.arrays.base import Spec
+from cudnn_act.arrays.base import Spec, c_strides
 from cudnn_act.calls.call import dense_like
 from cudnn_act.devices.base import HOST
 from cudnn_act.support.sizes import Shape
@@ -54,6 +54,22 @@ def sets_order(node: Node, region: Region) -> bool:
 
     is_split_otherwise = region.groups and node in region.parameters
     return dtype.is_float and not is_split_otherwise and all(map(fits, region.results))
+
+
+def row_major_model(region: Region) -> Node | None:
+    """If all results are row-major, an input that has the shape over which the kernel runs.
+
+    torch's norms and softmax give such results for a transposed input too.
+    """
+
+    def is_plain(result: Node) -> bool:
+        shape = hints(example(result).shape)
+        return has_strides(example(result), c_strides(shape, 1))
+
+    whole = example(region.largest)
+    models = (node for node in region.tensors if same_shape(example(node), whole))
+    floats = (node for node in models if example(node).is_floating_point())
+    return next(floats, None) if all(map(is_plain, region.results)) else None
 
 
 def dead_input(region: Region) -> Node | None:

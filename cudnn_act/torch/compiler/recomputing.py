@@ -137,14 +137,29 @@ def _unpack(packed: _Packed) -> Tensor:
 torch_internals.never_compile([_unpack.__code__])
 
 
-def noting(hooks: SavedHooks, saved: list[Hooked]) -> saved_tensors_hooks:
-    """A context in which tensors are saved through ``hooks``, and are added to ``saved``."""
+def _saving_through(
+    pack: Callable[[Tensor], _Packed], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call ``function``, and have autograd save what ``pack`` makes of each tensor."""
+    hooks = saved_tensors_hooks(pack, _unpack)
+    try:
+        with hooks:
+            return function(*args, **kwargs)
+    except BaseException:
+        # Ctrl-C can arrive inside `__enter__` or `__exit__`, which leaves the hooks in force.
+        if torch_internals.saved_hooks() == (pack, _unpack):
+            hooks.__exit__()
+        raise
+
+
+def noting(hooks: SavedHooks, saved: list[Hooked], function: Callable[..., Any], *args: Any) -> Any:
+    """Call ``function``. What it saves goes through ``hooks``, and is added to ``saved``."""
 
     def pack(tensor: Tensor) -> Hooked:
         saved.append(Hooked(tensor, hooks))
         return saved[-1]
 
-    return saved_tensors_hooks(pack, _unpack)
+    return _saving_through(pack, function, *args)
 
 
 def dropping(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -162,8 +177,7 @@ def dropping(function: Callable[..., Any]) -> Callable[..., Any]:
                         return dropped
             return _HandedOn(hooks[0](tensor), hooks[1]) if hooks else Kept.of(tensor)
 
-        with saved_tensors_hooks(pack, _unpack):
-            return function(*args, **kwargs)
+        return _saving_through(pack, function, *args, **kwargs)
 
     call.__name__ = f"{function.__name__}_dropping_its_input"
     return call

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Node
 
+from cudnn_act.torch.compiler.backward_passes import BackwardPasses
 from cudnn_act.torch.compiler.effects import OWN, Effect
-from cudnn_act.torch.compiler.metadata import elements, example, hints, laid_out_alike
-from cudnn_act.torch.compiler.steps import Analysis, Step
+from cudnn_act.torch.compiler.metadata import elements, example, hints, laid_out_alike, same_shape
+from cudnn_act.torch.compiler.steps import Step
 
 #: Compile time grows faster than a kernel's length, and a gradient has two operands per tensor.
 _MOST_STEPS, _MOST_TENSORS = 48, 24
@@ -20,8 +21,9 @@ _MOST_REDUCING_STEPS = 3
 
 
 class Region:
-    def __init__(self, analysis: Analysis, steps: Iterable[Step]) -> None:
-        self.analysis = analysis
+    def __init__(self, passes: BackwardPasses, steps: Iterable[Step]) -> None:
+        self._passes = passes
+        self.analysis = analysis = passes.analysis
         self.steps = sorted(steps, key=lambda step: analysis.position[step.node])
         self.nodes = {step.node for step in self.steps}
         self.last = self.steps[-1].node
@@ -87,6 +89,11 @@ class Region:
                 tracked.add(step.node)
         return tracked
 
+    @functools.cached_property
+    def may_go_unused(self) -> list[Node]:
+        """The results that get no gradient in some backward pass which gives one to another."""
+        return [node for node in self.results if self._passes.may_go_unused(node, self.results)]
+
     @property
     def shown(self) -> list[Node]:
         """The nodes by which the log and the profiler know it."""
@@ -98,10 +105,10 @@ class Region:
         if not rest:
             return []
         # Grouping anew takes quadratic time, and a last step with one input leaves the rest whole.
-        whole = Region(self.analysis, rest)
+        whole = Region(self._passes, rest)
         is_whole = len(self.nodes.intersection(last.tensors)) == 1 and whole.is_possible()
-        first = [whole] if is_whole else regions(self.analysis, rest)
-        return first + regions(self.analysis, [last])
+        first = [whole] if is_whole else regions(self._passes, rest)
+        return first + regions(self._passes, [last])
 
     def is_possible(self) -> bool:
         """Whether one kernel in the last step's place has the effect of them all."""
@@ -113,7 +120,14 @@ class Region:
             and self._has_one_kind_of_row()
             and all(map(self._can_store, self.results))
             and self._can_wait()
+            and self._may_share_a_node()
         )
+
+    def _may_share_a_node(self) -> bool:
+        if not self.may_go_unused:
+            return True
+        inputs = [node for node in self.tensors if node in self.tracked - set(self.constants)]
+        return self._passes.may_share_a_node(self.nodes, inputs)
 
     def _has_one_kind_of_row(self) -> bool:
         """Reductions share a kernel if they run along the same axes of the same shape."""
@@ -145,8 +159,11 @@ class Region:
     def _has_a_kernels_shape(self, result: Node) -> bool:
         """Results have one shape and memory order. A statistic has length 1 along the rows."""
         value, whole = example(result), example(self.largest)
-        if laid_out_alike(value, whole) or not self.rowwise:
-            return laid_out_alike(value, whole)
+        if same_shape(value, whole) or not self.rowwise:
+            last = next(
+                v for v in (*map(example, self.results[::-1]), whole) if same_shape(v, whole)
+            )
+            return laid_out_alike(value, last)
         axes, shape = self.rowwise[0].axes, hints(whole.shape)
         reduced = tuple(1 if a in axes else n for a, n in enumerate(shape, -len(shape)))
         is_statistic = self.analysis.steps[result].is_squeezed or hints(value.shape) == reduced
@@ -168,10 +185,13 @@ class Region:
 
         Such a hook would not see the part of the gradient that flows back within the kernel.
         """
-        users = self._outside(result.users)
-        return len(users) < len(result.users) and any(
+        return not self.nodes.isdisjoint(result.users) and self.may_be_hooked(result)
+
+    def may_be_hooked(self, result: Node) -> bool:
+        """Whether the caller or unknown code gets this very tensor."""
+        return any(
             self.analysis.effects[user] is Effect.UNKNOWN or example(user) is example(result)
-            for user in users
+            for user in self._outside(result.users)
         )
 
     def _can_wait(self) -> bool:
@@ -190,7 +210,7 @@ class Region:
         return all(node in self.nodes or analysis.position[node] > end for node in others)
 
 
-def regions(analysis: Analysis, steps: Sequence[Step]) -> list[Region]:
+def regions(passes: BackwardPasses, steps: Sequence[Step]) -> list[Region]:
     """Walk backwards. Try to merge each step with all of its consumers' regions, then with each
     alone. If none fits one kernel, start a new region.
     """
@@ -199,8 +219,8 @@ def regions(analysis: Analysis, steps: Sequence[Step]) -> list[Region]:
         users = list(dict.fromkeys(homes[user] for user in step.node.users if user in homes))
         choices = [users, *([each] for each in users if len(users) > 1), []]
         for joined in choices:
-            region = Region(analysis, [step, *(s for each in joined for s in each.steps)])
+            region = Region(passes, [step, *(s for each in joined for s in each.steps)])
             if region.is_possible():
                 homes |= dict.fromkeys(region.nodes, region)
                 break
-    return sorted(set(homes.values()), key=lambda region: analysis.position[region.last])
+    return sorted(set(homes.values()), key=lambda region: passes.analysis.position[region.last])

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.torch.compiler import cost_model, guards, kernels, log, placing, saving
+from cudnn_act.torch.compiler.backward_passes import BackwardPasses
 from cudnn_act.torch.compiler.drafts import Draft
 from cudnn_act.torch.compiler.effects import OWN
 from cudnn_act.torch.compiler.launchers import Launcher
@@ -75,7 +76,7 @@ def plan(graph: Graph, inputs: Inputs, options: Options) -> list[Replacement]:
     returned = graph.output_node().all_input_nodes
     memory = saving.Memory(analysis, inputs.state, [*inputs.borrowed, *returned])
     planner = _Planner(memory, options)
-    found = list(planner.plan(regions(analysis, list(analysis.steps.values()))))
+    found = list(planner.plan(regions(BackwardPasses(analysis), list(analysis.steps.values()))))
     for node in graph.nodes:
         if node not in planner.decided:
             log.left_if_memory_bound(node, _objection(analysis, node))
@@ -134,7 +135,7 @@ class _Planner:
         reused = None if pad else placing.dead_input(region)
         largest = sorted(region.tensors, key=elements, reverse=True)
         first = reused or next((node for node in largest if placing.sets_order(node, region)), None)
-        if first is None:
+        if not (first := first or placing.row_major_model(region)):
             return "its result would not have the strides that torch gives it"
         # Autograd saves the tensors in this order. For `checkpoint`, it must not follow strides.
         in_order = region.tensors if region.needs_gradient else [first, *region.tensors]
@@ -172,7 +173,8 @@ class _Planner:
         )
 
     def _note(self, draft: Draft, cut: saving.Cut, results: Sequence[Node]) -> None:
-        given = (node for node in draft.region.tensors if draft.numbers[node] in cut.saved)
+        kept = set(cut.saved) - set(cut.copied)
+        given = (node for node in draft.region.tensors if draft.numbers[node] in kept)
         self._memory.saved.update(map(storage, given))
         for number, node in zip(draft.results, results, strict=True):
             if number in cut.saved:
@@ -194,4 +196,6 @@ def _guarded(region: Region, kernel: Launcher, torchs: Launcher, args: Sequence[
         largest = min(torch.finfo(dtype).max for dtype in dtypes)
         places = slice(count - len(region.numbers), count)
         kernel = guards.checking_numbers(kernel, torchs, places, largest)
+    if any(step.rows and step.rows.needs_autocast for step in region.steps):
+        kernel = guards.checking_autocast(kernel, torchs, example(region.last).device.type)
     return guards.checking_tensors(region, kernel, torchs, args)

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cudnn_act import ops
-from cudnn_act.formula.arithmetic import at_least
 from cudnn_act.formula.channels import over
 from cudnn_act.formula.gradient import differentiated_as
-from cudnn_act.formula.graph import Value, alias, fma, real
+from cudnn_act.formula.graph import Value, alias, fma, real, where
 from cudnn_act.formula.reductions import Axes, count, rotated, total
 from cudnn_act.ops import rowwise
 from cudnn_act.torch.compiler.effects import NodeCall
-from cudnn_act.torch.compiler.metadata import example, hints
+from cudnn_act.torch.compiler.metadata import example, hints, is_row_major
 from cudnn_act.torch.functions import FROM_TORCH, ByResult, Row, Saves
 
 #: Adds a statement, given its name and arguments, and gives a reference to its value.
@@ -30,8 +30,14 @@ Emit: TypeAlias = Callable[..., Any]
 
 
 _NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+#: CUDA's autocast converts all operands of these to float32.
+_WIDENED_BY_AUTOCAST = "layer_norm", "rms_norm", "group_norm"
+#: torch first makes the operand of these contiguous.
+_COPYING = "layer_norm", "softmax", "log_softmax"
 #: A group norm saves two float32 values for each channel of each sample.
 _LEAST_PLANE = 8
+#: After this factor, fewer than 2**48 squares cannot overflow unless their mean does.
+_SHRINK = 2.0**-24
 
 
 class Rowwise(NamedTuple):
@@ -51,6 +57,8 @@ class Rowwise(NamedTuple):
     running: tuple[Node, ...] = ()
     #: A group norm sees the channel axis as two, of which the first has this length.
     groups: int | None = None
+    #: Whether torch takes its mix of dtypes only under autocast.
+    needs_autocast: bool = False
 
 
 def _softmax_by_result(saved: Value, input: Value, axes: Axes) -> Value:
@@ -70,7 +78,17 @@ def _known(number: float, value: Value) -> Value:
 
 
 def _unbiased(variance: Value, x: Value, axes: Axes, correction: float) -> Value:
-    return variance * (count(x, axes) / at_least(count(x, axes) - correction, 0.0))
+    return variance * (count(x, axes) / (count(x, axes) - correction))
+
+
+def _wide_variance_about(x: Value, rough: Value, missed: Value, *stages: Axes) -> Value:
+    """``variance_about``, also where the sum of the squares overflows and their mean does not.
+
+    On a CPU, torch's ``var`` and batch norm add in float64.
+    """
+    plain = rowwise.variance_about(x, rough, missed, *stages)
+    shrunk = rowwise.variance_about((x - rough) * _SHRINK, real(0.0), missed * _SHRINK, *stages)
+    return differentiated_as(where(plain < math.inf, plain, shrunk / _SHRINK**2), plain)
 
 
 def _gain(scale: Value, weight: Value | None, x: Value, channels: Axes) -> Value:
@@ -101,11 +119,14 @@ ROWS: dict[str, Row] = {
     "rough_mean": _statistic(rowwise.rough_mean),
     "mean_about": _statistic(rowwise.mean_about),
     "variance_about": _statistic(rowwise.variance_about, Saves.INPUTS),
+    "wide_variance_about": _statistic(_wide_variance_about, Saves.INPUTS),
     "unbiased": _statistic(_unbiased),
     "standardised": Row(rowwise.standardised),
-    "affine": Row(lambda y, weight, bias, axes: rowwise.affine(y, y, weight, bias, axes)),
+    "affine": Row(
+        lambda y, weight, bias, axes: rowwise.affine(y, y, weight, bias, axes), addend="bias"
+    ),
     "gain": _statistic(_gain, Saves.INPUTS),
-    "offset": _statistic(_offset, Saves.INPUTS),
+    "offset": Row(_offset, is_statistic=True, addend="bias"),
     "scaled_about": Row(lambda x, rough, gain, offset: fma(x - rough, gain, offset)),
     "moving_average": Row(_moving_average),
 } | FROM_TORCH
@@ -118,11 +139,13 @@ def _one(name: str) -> Callable[..., Any]:
     return lambda emit, *args: emit(name, *args)
 
 
-def _moments(emit: Emit, x: object, *stages: Axes) -> tuple[Any, Any, Any]:
+def _moments(
+    emit: Emit, x: object, *stages: Axes, variance: str = "wide_variance_about"
+) -> tuple[Any, Any, Any]:
     """The mean as a sum of two values, and the variance."""
     rough = emit("rough_mean", x, *stages)
     missed = emit("mean_about", x, rough, *stages)
-    return rough, missed, emit("variance_about", x, rough, missed, *stages)
+    return rough, missed, emit(variance, x, rough, missed, *stages)
 
 
 def _write_variance(emit: Emit, x: object, axes: Axes, correction: object) -> Any:
@@ -138,7 +161,7 @@ def _write_rms_norm(emit: Emit, x: object, axes: Axes, weight: object, eps: obje
 def _write_layer_norm(
     emit: Emit, x: object, axes: Axes, weight: object, bias: object, eps: object
 ) -> Any:
-    rough, missed, variance = _moments(emit, x, axes)
+    rough, missed, variance = _moments(emit, x, axes, variance="variance_about")
     y = emit("standardised", x, rough, missed, emit("rsqrt", emit("add", variance, eps)))
     return y if weight is bias is None else emit("affine", y, weight, bias, axes)
 
@@ -205,6 +228,9 @@ def _variance(
     correction: float | None = None,
 ) -> Rowwise:
     axes, correction = _axes(input, dim), int(unbiased) if correction is None else correction
+    length = math.prod(example(input).shape[axis] for axis in axes)
+    if isinstance(correction, Node) or not statically_known_true(length > math.floor(correction)):
+        raise TypeError  # torch's gradient has a rule of its own where no degree of freedom is left
     return Rowwise(axes, _write_variance, (input, axes, correction), 4, not keepdim)
 
 
@@ -217,8 +243,7 @@ def _softmax(name: str, input: Node, dim: int, *rest: object, **named: object) -
 def _rms_norm(
     input: Node, normalized_shape: Any, weight: Node | None = None, eps: object = None
 ) -> Rowwise:
-    axes, value = _last(len(normalized_shape)), example(input)
-    eps = _default_eps(value.dtype, value.device) if eps is None else eps
+    axes = _last(len(normalized_shape))
     return Rowwise(axes, _write_rms_norm, (input, axes, weight, eps), 3, parameters=_nodes(weight))
 
 
@@ -326,14 +351,20 @@ def parsed(node: Node, call: NodeCall) -> Rowwise | str:
         return "it converts its operand first"
     if call.name == "group_norm" and math.prod(hints(x.shape)[2:]) < _LEAST_PLANE:
         return "its statistics for each channel would take about as much memory as its result"
+    args, named = call.args, {_NUMPYS_NAMES.get(k, k): value for k, value in call.kwargs.items()}
+    if call.name == "rms_norm" and call.argument(3, "eps") is None:
+        args, named = args[:3], named | {"eps": _default_eps(dtype, x.device)}
     try:
-        named = {_NUMPYS_NAMES.get(name, name): value for name, value in call.kwargs.items()}
-        found = _CALLS[call.name](*call.args, **named)
+        found = _CALLS[call.name](*args, **named)
     except TypeError:
         return "it has an option that no kernel has"
     kinds = {example(each).dtype for each in found.parameters}
     if kinds not in (set(), {dtype}, {torch.promote_types(dtype, torch.float32)}):
-        return "its parameters have a dtype that does not suit its input"
+        if not (call.name in _WIDENED_BY_AUTOCAST and dtype is torch.float32):
+            return "its parameters have a dtype that does not suit its input"
+        found = found._replace(needs_autocast=True)
+    if call.name in _COPYING and not is_row_major(x):
+        found = found._replace(cost=found.cost + 1)
     has_channels = call.name not in ("layer_norm", "rms_norm")
     if has_channels and any(example(each).ndim != 1 for each in found.parameters):
         return "its parameters are not vectors"

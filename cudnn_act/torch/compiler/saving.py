@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
+import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -24,6 +26,7 @@ from cudnn_act.torch.compiler.effects import (
     call_of,
     factors_of,
     is_only_read,
+    memories_of,
     views_of,
 )
 from cudnn_act.torch.compiler.metadata import (
@@ -32,17 +35,20 @@ from cudnn_act.torch.compiler.metadata import (
     hint,
     is_dense,
     is_row_major,
+    requires_grad,
     same_shape,
     storage,
 )
 from cudnn_act.torch.compiler.region_formula import Body, Ref
+from cudnn_act.torch.compiler.regions import Region
 from cudnn_act.torch.compiler.rowwise import ROWS
 from cudnn_act.torch.compiler.steps import Analysis
 from cudnn_act.torch.functions import CONDITIONS, Saves
 
-#: The price of a byte. A tie goes to a result, which then need not be recomputed. Any other value
-#: of a statement costs a write.
-_RESULT, _ARGUMENT, _INTERMEDIATE = 64, 65, 72
+#: Relative costs of saving one byte. They are nearly equal, and only break ties. A result is
+#: cheapest, because saving it spares a recomputation. The kernel must also write an intermediate
+#: value, and a copy takes a launch of its own.
+_RESULT, _ARGUMENT, _INTERMEDIATE, _COPY = 64, 65, 72, 80
 #: The price of a tensor that must not be saved.
 _FORBIDDEN = 1 << 80
 
@@ -53,8 +59,10 @@ class Cut(NamedTuple):
     saved: list[int]
     #: The saved values whose statements must take their derivatives from them.
     by_result: list[int]
-    #: The saved arguments that must be copied first.
+    #: The saved arguments that are copied first, if they are leaves of autograd's graph.
     copied: list[int]
+    #: The values on which the gradient depends. Only these have second derivatives.
+    curved: set[int]
     #: For each result that can be recomputed, the later ops that would save it.
     consumers: dict[int, list[Node]]
 
@@ -68,21 +76,28 @@ class Memory:
 
     def __init__(self, analysis: Analysis, state: Collection[Node], borrowed: Collection[Node]):
         self._analysis = analysis
-        self.state, self.borrowed = set(map(storage, state)), set(map(storage, borrowed))
+        self._state = set(map(storage, state))
+        self._borrowed = set[object]().union(*map(memories_of, borrowed))
         #: The storages that regions save, and those that they recompute.
         self.saved, self.recomputed = set[object](), set[object]()
         self.consumers = functools.cache(lambda node: list(self._consumers(node)))
 
+    def is_state(self, node: Node) -> bool:
+        return not self._state.isdisjoint(memories_of(node))
+
+    def is_borrowed(self, node: Node) -> bool:
+        return not self._borrowed.isdisjoint(memories_of(node))
+
     def is_held(self, node: Node) -> bool:
         memory = storage(node)
         is_consumed = memory not in self.recomputed and bool(self.consumers(node))
-        return memory in self.state or memory in self.saved or is_consumed
+        return memory in self._state or memory in self.saved or is_consumed
 
     def _consumers(self, node: Node) -> Iterator[Node]:
         """The products and poolings that save its memory."""
         for view, user in self._uses(node):
             call = call_of(user)
-            if not (call and call.name in PRODUCTS | POOLS and _requires_grad(user)):
+            if not (call and call.name in PRODUCTS | POOLS and requires_grad(user)):
                 continue
             is_flattened = call.name == "linear" and is_dense(view) and example(view).ndim > 2
             is_copied = is_flattened and not is_row_major(example(view))
@@ -93,7 +108,7 @@ class Memory:
             is_bilinear = "mm" in call.name or call.name in ("linear", "matmul")
             # Such a product saves each factor for the other one's gradient.
             if not is_bilinear or any(
-                one is view and _requires_grad(other)
+                one is view and requires_grad(other)
                 for one, other in zip(factors, factors[::-1], strict=True)
             ):
                 yield user
@@ -107,73 +122,93 @@ class Memory:
         return ((view, user) for view in views for user in view.users)
 
 
-def _requires_grad(node: object) -> bool:
-    return isinstance(node, Node) and bool(getattr(example(node), "requires_grad", False))
-
-
 def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut | str:
     """The cheapest cut, or the reason why there is none. ``results`` are as later ops get them."""
-    region, analysis = draft.region, draft.region.analysis
-    body, needs = Body("", draft.statements, DType.FLOAT32, {}), _needs(draft)
+    body, (needs, torchs) = Body("", draft.statements, DType.FLOAT32, {}), _needs(draft)
     prices = {n: _INTERMEDIATE * draft.elements(n) * draft.dtype(n).size for n in draft.statements}
-    targets = [step.target for step in region.steps]  # which the kernel leaves as they are
-    for node in region.tensors:
-        is_borrowed = storage(node) in memory.borrowed and draft.numbers[node] not in needs
-        if is_borrowed or (node not in targets and analysis.may_be_overwritten(node, region.last)):
-            prices[draft.numbers[node]] = _FORBIDDEN
-    volatile = _volatile(draft, memory, needs)
-    for number in volatile - prices.keys():
-        prices[number] = _INTERMEDIATE * elements(draft.nodes[number]) * draft.dtype(number).size
+    prices |= _prices_of_arguments(draft, memory, torchs)
     consumers: dict[int, list[Node]] = {}
     for number, node in zip(draft.results, results, strict=True):
-        is_saved = number in needs or analysis.steps[draft.nodes[number]].saves_result
-        own, size = memory.consumers(node), elements(node) * example(node).itemsize
-        if analysis.may_be_overwritten(node, region.last):
-            if is_saved:  # torch's gradient would see the write, or fail
-                return f"its gradient would need {node.name}, which may be overwritten"
-            prices[number] = _FORBIDDEN
-        elif memory.is_saved_by_a_step(node, region.nodes) or (own and not is_only_read(node)):
-            prices[number] = 0
-        elif own or is_saved or storage(node) not in memory.borrowed:
-            prices[number] = min(prices[number], _RESULT * size)
-            consumers.setdefault(number, []).extend(own)
-        else:
-            prices[number] = _FORBIDDEN
-    consumers = {n: nodes for n, nodes in consumers.items() if nodes and prices[n]}
-    chosen = _minimum_cut(draft, memory, prices, needs | consumers.keys())
+        # torch saves what is inside a padding, and not the padded tensor.
+        is_torchs = number in torchs and node in draft.numbers
+        price = _price_of_result(draft.region, memory, node, is_torchs)
+        if price is None:
+            return f"its gradient would need {node.name}, which may be overwritten"
+        prices[number] = price if price == _FORBIDDEN else min(prices[number], price)
+        consumers.setdefault(number, []).extend(memory.consumers(node))
+    consumers = {n: nodes for n, nodes in consumers.items() if nodes and 0 < prices[n] < _FORBIDDEN}
+
+    # A parameter that torch saves is free as it is, and only has a price as a source of others.
+    state = {draft.numbers[node] for node in draft.region.tensors if memory.is_state(node)}
+    free = {n for n in state & torchs & needs if prices[n] != _FORBIDDEN}
+    chosen = _minimum_cut(draft, memory, prices, (needs - free) | consumers.keys())
     consumers = {n: nodes for n, nodes in consumers.items() if n not in chosen}
-    used = body.ancestry(needs | consumers.keys(), chosen)
-    saved = [n for n in used if n in chosen]
+    used = body.ancestry((needs - free) | consumers.keys(), chosen)
+    sources = chosen.intersection(used)
+    saved = sorted(sources | free)
     for number in saved:
         if prices.get(number) == _FORBIDDEN:
             return f"its gradient would need {draft.nodes[number].name}, which may be overwritten"
+    computed = (draft.statements[n] for n in used if n not in chosen and n in draft.statements)
+    read = {number for statement in computed for number in statement.operands}
+    copied = [
+        n for n in saved if n < len(draft.args) and _is_copied(draft, memory, n, torchs, read)
+    ]
+    return Cut(saved, _by_result(draft, sources), copied, tracked(draft, needs), consumers)
+
+
+def _is_copied(draft: Draft, memory: Memory, number: int, torchs: set[int], read: set[int]) -> bool:
+    """Whether a later write to a saved argument could spoil a gradient that torch gets right.
+
+    Autograd does not notice when a leaf is rewritten by a fused optimizer, through ``.data`` or by
+    NumPy. That matters if torch does not save it, or if it is a weight that is ``read`` to compute
+    other values again. A weight is a parameter, a buffer, or any input that is broadcast.
+    """
+    node, region = draft.nodes[number], draft.region
+    is_weight = memory.is_state(node) or elements(node) < elements(region.largest)
+    is_at_risk = number not in torchs or (is_weight and number in read)
+    return is_at_risk and region.analysis.is_an_input(node)
+
+
+def _prices_of_arguments(draft: Draft, memory: Memory, torchs: set[int]) -> dict[int, int]:
+    """Only for those that must not be saved, and those that would be copied."""
+    region, analysis, prices = draft.region, draft.region.analysis, {}
+    targets = [step.target for step in region.steps]  # which the kernel leaves as they are
+    for node in region.tensors:
+        number, value = draft.numbers[node], example(node)
+        # Whether a tracked input is a leaf can change from call to call, so it has no say here.
+        is_leaf = analysis.is_an_input(node) and not value.requires_grad
+        if (memory.is_borrowed(node) and number not in torchs) or (
+            node not in targets and analysis.may_be_overwritten(node, region.last)
+        ):
+            prices[number] = _FORBIDDEN
+        elif memory.is_state(node) or (is_leaf and number not in torchs):
+            prices[number] = _COPY * elements(node) * value.itemsize
+    return prices
+
+
+def _price_of_result(region: Region, memory: Memory, node: Node, is_torchs: bool) -> int | None:
+    """None if torch's own gradient would see a later write to it, or fail."""
+    step = region.analysis.steps.get(node)
+    is_torchs = is_torchs or bool(step and step.saves_result)
+    consumers = memory.consumers(node)
+    if region.analysis.may_be_overwritten(node, region.last):
+        return None if is_torchs else _FORBIDDEN
+    if memory.is_saved_by_a_step(node, region.nodes) or (consumers and not is_only_read(node)):
+        return 0
+    if consumers or is_torchs or not memory.is_borrowed(node):
+        return _RESULT * elements(node) * int(example(node).itemsize)
+    return _FORBIDDEN
+
+
+def _by_result(draft: Draft, saved: set[int]) -> list[int]:
+    """The saved values whose statements' operands are neither saved nor computed again."""
     known = {*saved, *draft.scalars}
     for number, statement in draft.statements.items():
         if known.issuperset(statement.operands) and not draft.is_statistic(number):
             known.add(number)
-    by_result = [
-        n
-        for n in saved
-        if _may_go_by_result(draft, n) and draft.statements[n].operands[0] not in known
-    ]
-    return Cut(saved, by_result, [n for n in saved if n in volatile], consumers)
-
-
-def _volatile(draft: Draft, memory: Memory, needs: set[int]) -> set[int]:
-    """The parameters and buffers whose later values would spoil gradients that torch gets right.
-
-    They are updated in ways that no version counter sees: by a fused optimizer, through ``.data``,
-    or as a batch norm does when it is next called in training.
-    """
-    steps = draft.region.steps
-    frozen = (step for step in steps if step.call.name == "batch_norm" and not step.rows)
-    statistics = [node for step in frozen for node in step.tensors[1:3]]
-    return {
-        draft.numbers[node]
-        for node in draft.region.tensors
-        if storage(node) in memory.state
-        if node in statistics or draft.numbers[node] not in needs
-    }
+    possible = (n for n in sorted(saved) if _may_go_by_result(draft, n))
+    return [n for n in possible if draft.statements[n].operands[0] not in known]
 
 
 def _minimum_cut(draft: Draft, memory: Memory, prices: dict[int, int], needs: set[int]) -> set[int]:
@@ -216,10 +251,32 @@ def tracked(draft: Draft, results: Collection[int]) -> set[int]:
     return found & reached
 
 
-def _needs(draft: Draft) -> set[int]:
-    flowing = tracked(draft, draft.results)
-    each = (_needed_by(draft, number, flowing) for number in flowing & draft.statements.keys())
-    return set().union(*each) - draft.scalars
+def _needs(draft: Draft) -> tuple[set[int], set[int]]:
+    """The values that the gradient needs, and those of them that torch saves too."""
+    flowing, needs, torchs = tracked(draft, draft.results), set[int](), set[int]()
+    for number in flowing & draft.statements.keys():
+        needed = set(_needed_by(draft, number, flowing)) - draft.scalars
+        needs |= needed
+        torchs |= needed if _saves_as_torch_does(draft, number) else set()
+    # Autocast hands a norm float32 copies of its narrower tensors.
+    widened = (
+        draft.numbers[node]
+        for step in draft.region.rowwise
+        for node in step.tensors
+        if example(node).itemsize < step.dtype.itemsize
+    )
+    return needs, torchs.difference(widened)
+
+
+def _saves_as_torch_does(draft: Draft, number: int) -> bool:
+    """False where torch saves a result or a value in between, and a kernel needs the operands."""
+    statement, step = draft.statements[number], draft.step(number)
+    if step and step.saves_result:
+        return _may_go_by_result(draft, number)
+    if statement.name == "div":  # a number over a tensor is a product with its reciprocal
+        return isinstance(first := statement.args[0], Ref) and first.number not in draft.scalars
+    row = ROWS.get(statement.name)
+    return not (row and row.saves is Saves.INTERMEDIATE)
 
 
 def _needed_by(draft: Draft, number: int, flowing: set[int]) -> list[int]:
@@ -231,9 +288,11 @@ def _needed_by(draft: Draft, number: int, flowing: set[int]) -> list[int]:
     if saves is Saves.NOTHING:
         chooses = statement.name in ("where", "masked_fill")
         return [n for n in operands if chooses and n not in draft.scalars and _is_bool(draft, n)]
+    if row and row.addend:
+        given = inspect.signature(row.formula).bind(*statement.args, **statement.kwargs).arguments
+        operands = [v.number for k, v in given.items() if isinstance(v, Ref) and k != row.addend]
     if saves is Saves.FACTORS:
-        pairs = zip(operands, operands[::-1], strict=True)
-        return [factor for factor, other in pairs if other in flowing and len(operands) == 2]
+        return [factor for factor, other in itertools.permutations(operands, 2) if other in flowing]
     if saves is Saves.DIVISOR and isinstance(statement.args[0], Ref):
         divisor = operands[1:]
         return operands if flowing.intersection(divisor) else divisor
@@ -250,7 +309,7 @@ def _may_go_by_result(draft: Draft, number: int) -> bool:
     row = ROWS.get(statement.name) if statement else None
     if not (statement and row and row.by_result):
         return False
-    step = draft.region.analysis.steps[draft.nodes[number]] if number in draft.nodes else None
+    step = draft.step(number)
     rest = (*statement.args[1:], *statement.kwargs.values())
     is_usual = (isinstance(v, tuple) or (isinstance(v, int | float) and 0 < v < 1e30) for v in rest)
     return (step is None or step.saves_result) and all(is_usual)

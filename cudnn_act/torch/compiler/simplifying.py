@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from cudnn_act.arrays import torch_internals
 from cudnn_act.torch.compiler import layouts, rowwise
 from cudnn_act.torch.compiler.effects import (
     CASTS,
@@ -34,7 +35,7 @@ from cudnn_act.torch.compiler.metadata import (
 )
 from cudnn_act.torch.functions import FROM_TORCH
 
-#: These move values about, so a cast may come before them as well as after.
+#: These only move values about.
 _MOVES = frozenset(
     """view reshape flatten unflatten contiguous permute transpose t movedim squeeze unsqueeze
     expand""".split()  # noqa: SIM905
@@ -57,7 +58,8 @@ def _skip_if_idle(node: Node, call: NodeCall) -> None:
     if not (isinstance(given, Node) and is_dense(given)):
         return
     if call.name == "dropout":
-        is_idle = call.argument(2, "training") is False or call.argument(1, "p") == 0
+        # Its example value is a copy. If that was written to, it is the only record of the write.
+        is_idle = call.drops() is False and not torch_internals.writes_to(example(node))
     elif call.name == "pad":  # which copies, so neither tensor may be written to
         amounts = call.argument(1, "pad")
         is_idle = isinstance(amounts, tuple | list) and all(n == 0 for n in amounts)
@@ -193,12 +195,12 @@ def _last_slice(index: object, rank: int) -> slice | None:
 def _erase_if_unused(nodes: Sequence[Node]) -> None:
     """Also erase what only they use, as far as that just moves values or asks for sizes."""
     idle = {*_MOVES, *CASTS, "getitem", "chunk", "split", "neg", "stack"}
-    pending = list(nodes)
+    pending = set(nodes)
     while pending:
         node = pending.pop()
         is_idle = name_of(node) in idle or effect_of(node) is Effect.QUERY
-        if is_idle and not node.users and not node._erased:
-            pending += node.all_input_nodes
+        if is_idle and not node.users:
+            pending.update(node.all_input_nodes)
             node.graph.erase_node(node)
 
 
@@ -208,28 +210,37 @@ def _erase_if_unused(nodes: Sequence[Node]) -> None:
 def _cast_early(product: Node, call: NodeCall) -> None:
     """Make the casts that autocast would make of a product's operands, right where those arise.
 
-    A region can then write the 16-bit values itself. Each product gets a cast of its own, as it
-    does from autocast, so that their gradients are added in float32.
+    A region can then write the 16-bit values itself. Each use of an operand gets a cast of its
+    own, as it does from autocast, so that their gradients are added in float32.
     """
     dtype = example(product).dtype
     if call.name not in PRODUCTS or call.in_place or dtype.itemsize != 2:
         return
-    for operand in dict.fromkeys(factors_of(call)):
+    for operand in factors_of(call):
         if not is_dense(operand) or example(operand).dtype is not torch.float32:
             continue
         source, moves = operand, list[Node]()
-        while _is_move(source) or _is_alias(source):
+        # The gradient of `expand` is a sum, which must stay in float32.
+        while (_is_move(source) and name_of(source) != "expand") or _is_alias(source):
             moves += [source] * (not _is_alias(source))
             source = source.all_input_nodes[0]
         if not _is_elementwise(source) or _is_exposed(source, product):
             continue
         if moves and not is_only_read(moves[-1]):  # a hook on a view would miss this gradient
             continue
-        value = source.all_input_nodes[0] if _is_round_trip(source, dtype) else _cast(source, dtype)
+        is_round_trip = _is_round_trip(source, dtype) and factors_of(call).count(operand) == 1
+        value = source.all_input_nodes[0] if is_round_trip else _cast(source, dtype)
         for move in reversed(moves):
             value = _moved(move, value)
-        product.replace_input_with(operand, value)
+        _replace_once(product, operand, value)
         _erase_if_unused([operand])
+
+
+def _replace_once(user: Node, old: Node, new: Node) -> None:
+    news = iter([new])
+    user.args, user.kwargs = map_arg(
+        (user.args, user.kwargs), lambda node: next(news, old) if node is old else node
+    )
 
 
 def _is_round_trip(cast: Node, dtype: torch.dtype) -> bool:
@@ -238,6 +249,7 @@ def _is_round_trip(cast: Node, dtype: torch.dtype) -> bool:
     return (
         name_of(cast) in CASTS
         and len(cast.users) == 1
+        and all(len(view.users) == 1 for view in views_of(cast))
         and (example(given).dtype, example(given).device) == (dtype, example(cast).device)
         and laid_out_alike(example(given), example(cast))
         and _may_replace(given, cast)
@@ -296,4 +308,5 @@ def _describe(node: Node, like: Node) -> None:
     args: Any = map_arg(node.args, example)
     with torch.set_grad_enabled(example(like).requires_grad):
         value = function_of(node)(*args, **map_arg(node.kwargs, example))
-    node.meta = like.meta | {"example_value": value}
+    node.meta = dict(like.meta)
+    torch_internals.set_example_value(node, value)

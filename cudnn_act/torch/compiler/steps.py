@@ -16,9 +16,23 @@ from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.definition import RESERVED
 from cudnn_act.formula.reductions import Axes
 from cudnn_act.op import Op, operation_of
-from cudnn_act.torch.compiler import layouts, rowwise
-from cudnn_act.torch.compiler.effects import CASTS, OWN, Effect, NodeCall, call_of, effect_of
-from cudnn_act.torch.compiler.metadata import example, holds_a_number, is_dense, storage
+from cudnn_act.torch.compiler import layouts, rounding, rowwise
+from cudnn_act.torch.compiler.effects import (
+    CASTS,
+    OWN,
+    Effect,
+    NodeCall,
+    call_of,
+    effect_of,
+    memories_of,
+)
+from cudnn_act.torch.compiler.metadata import (
+    example,
+    holds_a_number,
+    storage,
+    tensors_of,
+    why_not_dense,
+)
 from cudnn_act.torch.compiler.rowwise import Rowwise
 from cudnn_act.torch.functions import CONDITIONS, FROM_TORCH, Row, Saves
 from cudnn_act.torch.operators import from_key
@@ -119,11 +133,14 @@ class Analysis:
             if self.effects[node] in (Effect.UNKNOWN, Effect.UPDATING) and node.op != "output":
                 epoch += not (call and _only_counts(call))
                 for given in node.all_input_nodes:
-                    self._writers[storage(given)].append((node, given))
+                    for memory in memories_of(given):
+                        self._writers[memory].append((node, given))
             elif step and step.target:
                 self._writers[storage(node)].append((node, step.target))
                 self.overwriter[step.target] = node
             self.epoch[node] = epoch
+        #: The nodes that must round as they do in eager mode.
+        self.rounded = rounding.feeding_sharp_ops(graph, self.effects)
 
     def may_be_overwritten(self, tensor: Node, after: Node) -> bool:
         """Whether a later node may write to it. For an input, the graph's next call counts too.
@@ -131,13 +148,21 @@ class Analysis:
         Version counters miss a write through ``.data``, and batch norm's to its statistics. So they
         are only believed where both the tensor and the writer's argument require grad.
         """
-        value, memory = example(tensor), storage(tensor)
-        is_intact = value.requires_grad and not torch_internals.writes_to(value)
+
+        def is_intact(node: Node) -> bool:
+            values = tensors_of(node)
+            return all(v.requires_grad and not torch_internals.writes_to(v) for v in values)
+
         return any(
-            not (is_intact and example(given).requires_grad)
+            not (is_intact(tensor) and is_intact(given))
+            for memory in memories_of(tensor)
             for writer, given in self._writers[memory]
             if memory in self._lasting or self.position[writer] > self.position[after]
         )
+
+    def is_an_input(self, node: Node) -> bool:
+        """Whether it may have the memory of one of the graph's inputs."""
+        return any(memory in self._lasting for memory in memories_of(node))
 
     def is_reshaped(self, node: Node) -> bool:
         """Whether it is reshaped in place, so that its example value does not describe it."""
@@ -224,8 +249,10 @@ class Analysis:
 
     def _objection(self, node: Node, call: NodeCall, tensors: list[Node]) -> str | None:
         every = [node, *tensors]
-        if not tensors or not all(map(is_dense, every)):
-            return "not all of its tensors are plain floats or conditions on a device with kernels"
+        if not tensors:
+            return "none of its arguments is a tensor"
+        if reason := next(filter(None, map(why_not_dense, every)), None):
+            return f"one of its tensors {reason}"
         if any(map(self.is_reshaped, every)):
             return "one of its tensors is reshaped in place"
         if len({example(each).device for each in every}) > 1:

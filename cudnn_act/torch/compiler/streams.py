@@ -14,14 +14,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.arrays.torch_internals import PRIVATE
+from cudnn_act.arrays.torch_internals import PRIVATE, stream_index
 from cudnn_act.torch.compiler.modes import add_input
-
-
-def _stream_of(node: Node) -> int | None:
-    """None for the stream that is current when the graph is called."""
-    index: int | None = node.meta.get("custom", {}).get("stream")
-    return index
 
 
 def is_needed_by(inner: Node, caller: Node) -> bool:
@@ -30,7 +24,7 @@ def is_needed_by(inner: Node, caller: Node) -> bool:
     Each compiled call overwrites that table, so a body that runs in the backward pass would find
     another call's streams there.
     """
-    is_elsewhere = _stream_of(inner) not in (None, _stream_of(caller))
+    is_elsewhere = stream_index(inner) not in (None, stream_index(caller))
     return inner.op.startswith("call") and (
         is_elsewhere or torch_internals.reads_object_table(inner.target)
     )
@@ -39,7 +33,7 @@ def is_needed_by(inner: Node, caller: Node) -> bool:
 def insert_switches(graph: Graph) -> bool:
     """False if it needs none. Otherwise it gains a last input, which ``scoped`` supplies."""
     calls = [node for node in graph.nodes if node.op.startswith("call")]
-    if all(_stream_of(node) is None for node in calls):
+    if all(stream_index(node) is None for node in calls):
         return False
     scope = add_input(graph, "stream_scope")
     # A graph drops each tensor after its last use. If that is on another stream than the tensor
@@ -48,13 +42,13 @@ def insert_switches(graph: Graph) -> bool:
         given: None
         for node in calls
         for given in node.all_input_nodes
-        if _stream_of(given) != _stream_of(node)
+        if stream_index(given) != stream_index(node)
     }
     current = None
     for node in calls:
-        if _stream_of(node) != current:
+        if stream_index(node) != current:
             with graph.inserting_before(node):
-                graph.call_function(switch_stream, (scope, current := _stream_of(node)))
+                graph.call_function(switch_stream, (scope, current := stream_index(node)))
     with graph.inserting_before(graph.output_node()):
         graph.call_function(switch_stream, (scope, None, *shared))
     return True

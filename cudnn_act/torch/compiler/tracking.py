@@ -33,8 +33,12 @@ class Tracked(NamedTuple):
     #: The padding that its one result has, if any.
     padding: Padding | None
     saved_arguments: Sequence[int]
-    #: Those of them of which a copy is saved.
+    #: Those of them of which a copy is saved, if they are leaves.
     copied: Collection[int]
+    #: The arguments that have second derivatives.
+    curved: Collection[int]
+    #: The results on which a hook would be called with None, when only others have a gradient.
+    hookable: Sequence[int]
     saved_stored: Sequence[int]
     #: The shape of the marker. See ``_marker``.
     identity: int
@@ -53,15 +57,12 @@ class Tracked(NamedTuple):
 
 
 class StandIns(torch.autograd.Function):
-    """Tensors with the shapes of others and their places in autograd, but without their memory.
-
-    The gradient's kernel reads none of their values. A second derivative flows back through them.
-    """
+    """Gives each of ``stand_ins`` the place in autograd of the tensor that it stands for."""
 
     @staticmethod
-    def forward(ctx: Any, blanks: Sequence[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, stand_ins: Sequence[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        return tuple([b.expand(t.shape).detach() for b, t in zip(blanks, tensors, strict=True)])
+        return tuple([each.detach() for each in stand_ins])
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -70,13 +71,12 @@ class StandIns(torch.autograd.Function):
 
 class Region(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Tracked, unsaved: list[object], *values: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, plan: Tracked, operands: list[Any], *values: Any) -> tuple[Tensor, ...]:
+        """``operands`` are the ``values`` as the gradient's kernel is to get them."""
         stored = plan.kernel(*values)
         kept = [_as_operand(stored[n], plan.padding if n == 0 else None) for n in plan.saved_stored]
-        # Autograd cannot save a tensor that was made in inference mode.
-        given = [
-            values[n].clone() if is_frozen(values[n]) else values[n] for n in plan.saved_arguments
-        ]
+        given = [operands[n] for n in plan.saved_arguments]
+        unsaved = [None if n in plan.saved_arguments else each for n, each in enumerate(operands)]
         marker = [_marker(plan.identity)] if torch_internals.is_checkpointing() else []
         ctx.save_for_backward(*given, *kept, *marker)
         ctx.set_materialize_grads(False)  # None is a zero that the kernel need not read
@@ -130,44 +130,46 @@ def launcher(plan: Tracked) -> Launcher:
     nothing = (None,) * len(plan.recipes)
 
     def fused_and_tracked(*values: Any) -> tuple[object, ...]:
-        if plan.copied:
-            values = tuple([v.clone() if n in plan.copied else v for n, v in enumerate(values)])
-        unsaved, hooks = _without_tensors(plan, values), torch_internals.saved_hooks()
+        hooks = torch_internals.saved_hooks()
+        is_checkpointing = hooks is not None and torch_internals.is_checkpointing()
+        # `checkpoint` holds nothing, and its second pass reads the leaves anew in eager mode too.
+        operands = _for_the_gradient(plan, values, () if is_checkpointing else plan.copied)
         saved: list[Any] = []
-        if hooks is None or torch_internals.is_checkpointing():
-            results = _region(plan, unsaved, *values)
-            if nothing and hooks is None and (node := results[0].grad_fn):
+        if hooks is None or is_checkpointing:
+            results = _region(plan, operands, *values)
+            if plan.recipes and hooks is None and (node := results[0].grad_fn):
                 saved = list(map(Kept.of, node.saved_tensors))
         else:
-            with noting(hooks, saved):
-                results = _region(plan, unsaved, *values)
-        if not (nothing and saved):
-            return *results, *nothing
-        known = _values(results[0].grad_fn, saved)
-        return *results, *[
-            Recomputation(fill, [known[n] for n in sources], results[result])
-            for result, fill, sources in plan.recipes
-        ]
+            results = noting(hooks, saved, _region, plan, operands, *values)
+        recomputations: Sequence[Recomputation | None] = nothing
+        if plan.recipes and saved:
+            known = _values(results[0].grad_fn, saved)
+            recomputations = [
+                Recomputation(fill, [known[n] for n in sources], results[result])
+                for result, fill, sources in plan.recipes
+            ]
+        for n in plan.hookable:  # a node of its own only runs when it has a gradient
+            results = (*results[:n], *_stand_ins([results[n]], results[n]), *results[n + 1 :])
+        return *results, *recomputations
 
     return fused_and_tracked
 
 
-def _without_tensors(plan: Tracked, values: Sequence[Any]) -> list[object]:
-    """The numbers, a stand-in for each tensor that is not saved, and None for the others."""
-    found = list(values)
+def _for_the_gradient(plan: Tracked, values: Sequence[Any], copied: Collection[int]) -> list[Any]:
+    """The arguments as they are saved, and a stand-in with one element for each other tensor.
+
+    The gradient's kernel only takes the shape from such a stand-in. A second derivative flows back
+    through it, and through a copy.
+    """
+    new = {n: each.expand(values[n].shape) for n, each in plan.unsaved.items()}
     for n in plan.saved_arguments:
-        found[n] = None
-    tracked = []
-    for n, each in plan.unsaved.items():
-        if values[n].requires_grad:
-            tracked.append(n)
-        else:
-            found[n] = each.expand(values[n].shape)
-    if tracked:
-        made = _stand_ins([plan.unsaved[n] for n in tracked], *[values[n] for n in tracked])
-        for n, stand_in in zip(tracked, made, strict=True):
-            found[n] = stand_in
-    return found
+        # Autograd cannot save a tensor that was made in inference mode.
+        if is_frozen(value := values[n]) or (n in copied and torch_internals.is_of_a_leaf(value)):
+            new[n] = value.detach().clone()
+    if tracked := [n for n in new if n in plan.curved and values[n].requires_grad]:
+        made = _stand_ins([new[n] for n in tracked], *[values[n] for n in tracked])
+        new.update(zip(tracked, made, strict=True))
+    return [new.get(n, value) for n, value in enumerate(values)]
 
 
 def _marker(identity: int) -> Tensor:

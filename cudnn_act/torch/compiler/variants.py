@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 from torch.fx import Graph, Node
 
+from cudnn_act.arrays import torch_internals
 from cudnn_act.support.caches import Memo
 from cudnn_act.torch.compiler import log, modes, recomputing
 from cudnn_act.torch.compiler.effects import OWN, call_of
@@ -58,7 +59,7 @@ def forward(graph: Graph, replacements: Sequence[Replacement]) -> Callable[..., 
 def _formula(size: object) -> Any:
     """A symbolic size as a SymPy expression, an integer as it is, and None for all else."""
     if isinstance(size, torch.SymInt):
-        return size.node.expr
+        return torch_internals.size_formula(size)
     return size if isinstance(size, int) else None
 
 

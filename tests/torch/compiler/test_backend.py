@@ -549,6 +549,16 @@ def test_the_log_accounts_for_each_op_with_its_line_and_its_reason(torch, usual,
         assert any(m.startswith(start) and reason in m for m in caplog.messages), start
 
 
+def test_the_log_says_what_is_wrong_with_a_tensor(torch, fast, caplog):
+    def function(x):
+        return x[x > 0].sin(), x.long() * 2, x.to("meta").cos()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast(function)(torch.ones(4))
+    for op, reason in ("sin", "depends on data"), ("mul", "torch.int64"), ("cos", "is on meta"):
+        assert any(m.startswith(f"left {op} ") and reason in m for m in caplog.messages), op
+
+
 def test_an_unknown_option_is_refused(torch, fast):
     with pytest.raises(Exception, match="only the option eager_rounding"):
         fast(torch.sin, options={"max_autotune": True})(torch.ones(1))

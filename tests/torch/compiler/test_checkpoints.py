@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 
+from testkit.helpers import python
 from tests.torch.compiler.test_backend import assert_alike, fused
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -130,7 +131,11 @@ def test_a_modules_state_is_neither_saved_nor_version_checked(torch, usual, chec
     assert_alike(torch, outcome(usual), outcome(lambda f: f))
 
 
-def test_a_block_with_a_side_effect_is_fused_and_has_it_once(torch, fast, checkpoint, caplog):
+@pytest.mark.parametrize("is_allowed", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_with_a_side_effect_is_only_fused_if_the_user_allows_it(
+    torch, fast, caplog, reentrant, is_allowed
+):
     noted = []
 
     def block(t):
@@ -138,12 +143,59 @@ def test_a_block_with_a_side_effect_is_fused_and_has_it_once(torch, fast, checkp
         return inner.cos() * t
 
     def function(x):
-        return checkpoint(block, x) + noted[-1]
+        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=reentrant) + noted[-1]
 
     x = torch.randn(9)
-    found = gradient(torch, fast(function), x)
-    assert (len(noted), len(fused(caplog))) == (1, 2)
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=is_allowed):
+        found = gradient(torch, fast(function, fullgraph=False), x)
+    assert (len(noted), len(fused(caplog))) == ((1, 2) if is_allowed and not reentrant else (2, 0))
     assert_alike(torch, found, gradient(torch, function, x))
+
+
+@pytest.mark.parametrize("how", ["a result in a dict", "no argument requires grad"])
+def test_a_reentrant_checkpoint_gives_no_more_gradients_than_in_eager_mode(torch, usual, how):
+    layer, router = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+
+    def block(t):
+        return layer(t).sin(), {"loss": router(t).square()} if "dict" in how else {}
+
+    def function(x, scale):
+        y, extra = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=True)
+        return (y * scale + extra.get("loss", 0)).sum()
+
+    x, scale = torch.ones(2, 4, requires_grad=how.endswith("dict")), torch.ones(1).requires_grad_()
+    with pytest.warns(UserWarning, match="pass use_reentrant=False"):
+        usual(function)(x, scale).backward()
+    assert router.weight.grad is None
+    assert (layer.weight.grad is not None) == x.requires_grad
+
+
+def test_using_the_backend_changes_no_setting_of_torchs(torch):
+    python(
+        """
+        import torch, torch._dynamo, torch._functorch.config, torch._inductor.config
+        from unittest import mock
+
+        def settings():
+            modules = torch._dynamo.config, torch._functorch.config, torch._inductor.config
+            return [{k: repr(getattr(m, k)) for k in m._config} for m in modules]
+
+        x = torch.ones(1 << 19)
+        torch.compile(lambda x: x.cos() * 2, backend="eager")(x)
+        before = settings()
+        with mock.patch.object(torch._C._dynamo.eval_frame, "_set_lru_cache") as reorder:
+            import cudnn_act.torch as cat
+
+            for backend in "cudnn_act", cat.backend:
+                torch.compile(lambda x: x.sin() * 2, backend=backend)(x)
+            with torch.no_grad():
+                torch.compile(lambda x: x.tan() * 2, backend=backend)(x.requires_grad_())
+            assert not reorder.called
+            torch.compile(lambda x: x.exp() * 2, backend=backend)(x)
+            reorder.assert_called_once_with(False)
+        assert settings() == before
+        """
+    )
 
 
 @pytest.mark.parametrize("where", ["inside", "outside"])

@@ -132,7 +132,8 @@ def test_a_checkpointed_llama_has_the_regions_that_it_has_without(torch, need, f
 
     plain = regions()
     model.activation_checkpointing_enable()
-    assert regions() == plain
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert regions() == plain
     assert sum("rotate" in message for message in plain) == 2
 
 

@@ -196,3 +196,70 @@ def test_the_default_epsilon_of_rms_norm_is_torchs(torch, fast, randn, caplog, d
     x = (randn(3, 8) * 1e-3).to(getattr(torch, dtype))
     assert_alike(torch, fast(function)(x), function(x))
     assert fused(caplog)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "softmax", "softmax and its maximum"])
+def test_a_slice_or_a_transpose_is_fused(torch, fast, randn, caplog, name, trains):
+    functional = torch.nn.functional
+
+    def norm(x, w):
+        if name.endswith("norm"):
+            return [getattr(functional, name)(x, [8], w)]
+        y = x.softmax(-1)
+        return [y, (y * 2).amax(-1)] if "maximum" in name and not trains else [y]
+
+    def function(packed, w):
+        queries = packed[..., :16].unflatten(-1, (2, 8))
+        views = queries, queries.transpose(1, 2), packed[:, :8].mT, packed[::2, :, :8]
+        return [y for view in views for y in norm(view, w)]
+
+    def outcome(f):
+        ys = f(*args)
+        loss = sum(y.sin().sum() for y in ys)
+        return ys, trains and torch.autograd.grad(loss, args, materialize_grads=True)
+
+    compiled = fast(function, dynamic=True)
+    for length in 9, 11:
+        args = randn(3, length, 48, grad=trains), randn(8, grad=trains)
+        assert_alike(torch, outcome(compiled), outcome(function), rtol=1e-5, atol=1e-4)
+    assert len(fused(caplog)) == 4
+    assert not [message for message in caplog.messages if message.startswith("left")]
+
+
+@pytest.fixture
+def widening_autocast(torch):
+    """Gives the CPU's autocast the rule that CUDA's has for norms: all in float32."""
+
+    def widened(op):
+        def call(*args):
+            args = [v.float() if isinstance(v, torch.Tensor) else v for v in args]
+            with torch.autocast("cpu", enabled=False):
+                return op(*args)
+
+        return call
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in "layer_norm", "group_norm":
+            library.impl(name, widened(getattr(torch.ops.aten, name).default), "AutocastCPU")
+        yield
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
+def test_16_bit_weights_are_fused_where_autocast_widens_them(
+    torch, fast, randn, caplog, widening_autocast, name, dtype
+):
+    def function(x, w, b):
+        return getattr(torch.nn.functional, name)(x, [8] if "layer" in name else 2, w, b).sin()
+
+    def outcome(f):
+        with torch.autocast(args[0].device.type, torch.bfloat16):
+            y = f(*args)
+        return y, torch.autograd.grad(y.sum(), args)
+
+    args = [randn(3, 8, 8, dtype=getattr(torch, dtype), grad=True)]
+    args += [randn(8, dtype=torch.bfloat16, grad=True) for _ in range(2)]
+    assert outcome(function)[0].dtype is torch.float32
+    assert_alike(torch, outcome(fast(function)), outcome(function))
+    assert fused(caplog)[0].startswith(f"fused {name}, sin")

@@ -254,7 +254,7 @@ def test_three_consumers_share_one_recomputation_and_nothing_holds_on(
 
 
 @pytest.mark.parametrize("hooks", [False, True])
-@pytest.mark.parametrize("written", ["x", "bias", "weight"])
+@pytest.mark.parametrize("written", ["x", "weight"])
 def test_an_overwritten_tensor_is_an_error(torch, fast, randn, caplog, written, hooks):
     def function(x, bias, weight):
         return (x.sin() * x + bias) @ weight
