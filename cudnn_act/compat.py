@@ -11,6 +11,7 @@ from typing import Any
 
 from cudnn_act.backends.base import CUDNN_MODES
 from cudnn_act.descriptor import ActivationDescriptor
+from cudnn_act.errors import shown
 
 CUDNN_ACTIVATION_SIGMOID = 0
 CUDNN_ACTIVATION_RELU = 1
@@ -33,11 +34,11 @@ __all__ = [
 
 def _descriptor(mode: int, coef: float) -> ActivationDescriptor:
     if not isinstance(mode, Hashable) or mode not in CUDNN_MODES.values():
-        raise ValueError(f"mode must be one of the CUDNN_ACTIVATION_* constants, got {mode!r}")
+        raise ValueError(f"mode must be one of the CUDNN_ACTIVATION_* constants, got {shown(mode)}")
     try:
         coef = float(coef)
     except (TypeError, ValueError):
-        raise TypeError(f"coef must be a number, got {coef!r}") from None
+        raise TypeError(f"coef must be a number, got {shown(coef)}") from None
     return _shared(int(mode), coef)
 
 

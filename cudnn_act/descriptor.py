@@ -16,7 +16,7 @@ from cudnn_act.backends.base import CUDNN_MODES
 from cudnn_act.calls import dispatch
 from cudnn_act.calls.arguments import library_for
 from cudnn_act.devices.base import StreamLike
-from cudnn_act.errors import BackendUnavailableError
+from cudnn_act.errors import BackendUnavailableError, shown
 from cudnn_act.op import operation_of
 from cudnn_act.ops import ActivationMode  # version 0.1.0 pickled modes by this module's name
 from cudnn_act.ops.define import ACTIVATIONS, of_result
@@ -52,7 +52,7 @@ class ActivationDescriptor(FixedOp[Owner[int] | None]):
     ) -> None:
         self._mode = ActivationMode(cast("str", mode))
         if not isinstance(propagate_nan, bool | np.bool_):
-            raise TypeError(f"propagate_nan must be True or False, got {propagate_nan!r}")
+            raise TypeError(f"propagate_nan must be True or False, got {shown(propagate_nan)}")
         self._propagate_nan = bool(propagate_nan)
         if coef is not None and not self.is_native:
             raise TypeError(f"coef is for cuDNN's modes; give {self._mode} its parameters by name")

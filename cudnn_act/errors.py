@@ -1,5 +1,15 @@
 """The library's exceptions. A wrong call raises a plain ``TypeError`` or ``ValueError``."""
 
+import reprlib
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 80
+
+
+def shown(value: object) -> str:
+    """The ``repr`` of a caller's value for an error message, cut short if it is long."""
+    return _SHORT.repr(value)
+
 
 class Error(RuntimeError):
     """Base of every exception that this library defines."""

@@ -13,9 +13,11 @@ import numpy as np
 from cudnn_act import ops, plan
 from cudnn_act.arrays import library_of
 from cudnn_act.arrays.untraced import untraced
-from cudnn_act.calls.arguments import is_integers
+from cudnn_act.calls.arguments import as_axes, is_integers
 from cudnn_act.calls.operation import Values, Wrt
 from cudnn_act.devices.base import StreamLike
+from cudnn_act.errors import shown
+from cudnn_act.formula.reductions import MOST_AXES
 from cudnn_act.op import Op, operation_of
 from cudnn_act.ops.define import CATALOGUE, definition_of
 from cudnn_act.ops.fixed import Factors, FixedOp, checked_blend
@@ -154,10 +156,10 @@ class Layer(FixedOp[dict[object, Values]]):
 
 def _find(name: str) -> Op:
     if not isinstance(name, str):
-        raise TypeError(f"a layer's name must be a string, got {name!r}")
+        raise TypeError(f"a layer's name must be a string, got {shown(name)}")
     key = normalise(name)
     if (op := _OPS.get(_ALIASES.get(key, key))) is None:
-        raise ValueError(f"there is no layer {name!r}; choose from {', '.join(ops.__all__)}")
+        raise ValueError(f"there is no layer {shown(name)}; choose from {', '.join(ops.__all__)}")
     return op
 
 
@@ -173,12 +175,16 @@ def _inputs(op: Op, parameters: dict[str, object]) -> int:
 
 def _sizes(shape: Sequence[int]) -> Shape:
     """A model's shape may have None, a name or -1 for a size that is not known yet."""
-    complaint = f"shape must be a sequence of integers that are 0 or more, got {shape!r}"
+    complaint = (
+        f"shape must be a sequence of integers that are 0 or more, at most {MOST_AXES} of them, "
+        f"got {shown(shape)}"
+    )
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+        given = itertools.islice(shape, MOST_AXES + 1) if isinstance(shape, Iterable) else (shape,)
+        sizes = tuple(map(operator.index, given))
     except TypeError:
         raise TypeError(complaint) from None
-    if any(size < 0 for size in sizes):
+    if len(sizes) > MOST_AXES or any(size < 0 for size in sizes):
         raise ValueError(complaint)
     return sizes
 
@@ -186,6 +192,6 @@ def _sizes(shape: Sequence[int]) -> Shape:
 def _host_copy(name: str, value: object) -> object:
     """A private NumPy copy of any array. A number stays one, and so do several axes."""
     if name == "axis" and is_integers(value):
-        return tuple(value)
+        return as_axes(value)
     library = library_of(value)
     return value if library is None else library.download(value).copy()

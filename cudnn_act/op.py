@@ -17,6 +17,7 @@ from cudnn_act.calls.definition import Definition, PythonFunction
 from cudnn_act.calls.derived import CustomDerivative, Packed, Partial
 from cudnn_act.calls.operation import Operation, Wrt
 from cudnn_act.devices.base import StreamLike
+from cudnn_act.errors import shown
 from cudnn_act.plan import Explanation, Plan
 
 __all__ = ["Op", "fuse", "operation_of", "packed"]
@@ -116,7 +117,7 @@ class Op(metaclass=_ShownAsFunction):
         names = self._operation.names
         if wrt is not None and not (isinstance(wrt, str) and wrt in names):
             raise ValueError(
-                f"wrt must be one of {self.__name__}'s parameters {names}, got {wrt!r}"
+                f"wrt must be one of {self.__name__}'s parameters {names}, got {shown(wrt)}"
             )
         if wrt not in self._derivatives:
             position = None if wrt is None else names.index(wrt)
@@ -222,11 +223,13 @@ def fuse(function: Any = _LATER, derivative: Callable[..., object] | None = None
     array([10., 22.])
     """
     if derivative is not None and not callable(derivative):
-        raise TypeError(f"derivative must be a function of the same arguments, got {derivative!r}")
+        raise TypeError(
+            f"derivative must be a function of the same arguments, got {shown(derivative)}"
+        )
     if function is _LATER:
         return functools.partial(fuse, derivative=derivative)
     if not callable(function):
-        raise TypeError(f"fuse takes a function, got {function!r}")
+        raise TypeError(f"fuse takes a function, got {shown(function)}")
     if derivative is None:
         return function if isinstance(function, Op) else Op(PythonFunction(function))
     return Op(
@@ -249,9 +252,9 @@ def packed(op: Op, interleaved: bool = False) -> Op:
     array([6., 0.])
     """
     if not isinstance(op, Op) or op._definition.required < 2:
-        raise TypeError(f"packed takes an op or a fused function of two arrays, got {op!r}")
+        raise TypeError(f"packed takes an op or a fused function of two arrays, got {shown(op)}")
     if not isinstance(interleaved, bool):
-        raise TypeError(f"interleaved must be True or False, got {interleaved!r}")
+        raise TypeError(f"interleaved must be True or False, got {shown(interleaved)}")
     if interleaved not in op._packed:
         made = Op(Packed(op._operation.definition, op._definition.signature, interleaved))
         made._origin = packed, (op, interleaved)

@@ -14,7 +14,7 @@ from cudnn_act.arrays.base import ArrayLibrary, NeedsFrontend, Spec, View, c_str
 from cudnn_act.calls.trace import NUMBER, Constant
 from cudnn_act.devices.base import HOST
 from cudnn_act.formula.graph import Value, is_numpy_float
-from cudnn_act.formula.reductions import AxisTuple
+from cudnn_act.formula.reductions import MOST_AXES, Axes, AxisTuple
 from cudnn_act.support.caches import Memo
 from cudnn_act.support.dtypes import DType, UnsupportedDTypeError, is_dtype, name_of
 from cudnn_act.support.sizes import Shape
@@ -24,7 +24,8 @@ Description: TypeAlias = Spec | Constant | None
 
 #: Describes a dy that is a number. The value follows the formula's own in ``Arguments.numbers``.
 NUMBER_AS_DY = Constant("dy", None)
-_MOST_AXES = 32
+#: Stands in for the rank of a list, which is not known until NumPy has read it.
+_ANY_RANK = 32
 
 
 class Abstract(NamedTuple):
@@ -120,10 +121,15 @@ def is_number(value: object) -> bool:
 
 
 def is_integers(value: object) -> TypeGuard[Sequence[int]]:
-    """Whether it is a tuple or a list that could be an array, or else several axes."""
-    return isinstance(value, tuple | list) and all(
-        isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in value
+    """Whether it is a tuple, a list or a range that could be an array, or else several axes."""
+    return isinstance(value, tuple | list | range) and all(
+        isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in as_axes(value)
     )
+
+
+def as_axes(integers: Sequence[int]) -> Axes:
+    """Of a sequence that is too long to be axes, this keeps just enough for it to be refused."""
+    return tuple(integers[: MOST_AXES + 1])
 
 
 def stand_in(value: Any) -> object:
@@ -131,7 +137,7 @@ def stand_in(value: Any) -> object:
     if library_of(value) is None or isinstance(value, Abstract):
         return value
     name = name_of(getattr(value, "dtype", None))
-    rank = len(value.shape) if hasattr(value, "shape") else _MOST_AXES
+    rank = len(value.shape) if hasattr(value, "shape") else _ANY_RANK
     return Abstract((1,) * rank, DType(name) if name in list(DType) else DType.FLOAT64)
 
 

@@ -18,6 +18,7 @@ from cudnn_act.calls.passes import Pass
 from cudnn_act.calls.reducing import Goal, plan_reducing
 from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.calls.trace import Gradients
+from cudnn_act.errors import shown
 from cudnn_act.formula.channels import Shapes, Walk, splits
 from cudnn_act.formula.program import adding
 from cudnn_act.formula.reductions import spanned
@@ -84,11 +85,11 @@ def wanted_arrays(op: str, floats: Mapping[str, int], wrt: Sequence[str | None])
     for name in wrt:
         if name not in floats and not (name is None and floats):
             raise ValueError(
-                f"wrt={name!r} is not a float array of this call to {op}; "
+                f"wrt={shown(name)} is not a float array of this call to {op}; "
                 f"there are gradients for {tuple(floats)}"
             )
     if len(set(wrt)) < len(wrt):
-        raise ValueError(f"wrt names an input twice: {wrt}")
+        raise ValueError(f"wrt names an input twice: {shown(wrt)}")
     return [floats[name or next(iter(floats))] for name in wrt]
 
 

@@ -12,8 +12,10 @@ import numpy as np
 
 from cudnn_act.backends.base import Native
 from cudnn_act.calls.definition import PythonFunction, results_of
+from cudnn_act.errors import shown
 from cudnn_act.formula.gradient import Closure, Differentiable, opaque, without_derivative
 from cudnn_act.formula.graph import (
+    ArrayAsAxisError,
     Check,
     Partials,
     Value,
@@ -24,11 +26,11 @@ from cudnn_act.formula.graph import (
     truth,
     uncast,
 )
-from cudnn_act.formula.nodes import Shortenable
+from cudnn_act.formula.nodes import Input, Shortenable
 from cudnn_act.formula.parameters import Domain
 from cudnn_act.formula.precision import SHORT, SINGLE
 from cudnn_act.formula.primitives import Kind
-from cudnn_act.formula.reductions import axes_of
+from cudnn_act.formula.reductions import AxisTuple, axes_of
 
 
 class Takes(enum.Enum):
@@ -103,6 +105,12 @@ class BuiltIn(PythonFunction):
 
     def _admit(self, name: str, takes: Takes, annotation: object, value: object) -> object:
         label = f"{self.name}: {name}"
+        if takes is Takes.AXIS:  # checked here too, because an op without weights never reads it
+            if isinstance(value, Value) and isinstance(value.op, Input):
+                array = current().leaves[value.op.leaf].array
+                raise ArrayAsAxisError(array, "axis must be an integer")
+            if isinstance(value, AxisTuple | tuple | list | range):
+                raise TypeError(f"axis must be an integer, got {shown(value)}")
         if takes in (Takes.AXIS, Takes.AXES, Takes.DTYPE):
             return value
         if takes is Takes.OPTIONAL_ARRAY and value is None:
@@ -116,13 +124,13 @@ class BuiltIn(PythonFunction):
         if takes is Takes.CHOICE:
             if not (isinstance(value, str) and value in get_args(annotation)):
                 choices = " or ".join(map(repr, get_args(annotation)))
-                raise ValueError(f"{label} must be {choices}, got {value!r}")
+                raise ValueError(f"{label} must be {choices}, got {shown(value)}")
             return value
         if takes is Takes.CONDITION:
             return truth(value)
         if value is None or isinstance(value, str | bool) or callable(value):
             wanted = "a number" if takes is Takes.NUMBER else "an array or a number"
-            raise TypeError(f"{label} must be {wanted}, got {value!r}")
+            raise TypeError(f"{label} must be {wanted}, got {shown(value)}")
         traced = real(value)
         if takes is not Takes.NUMBER:
             return traced

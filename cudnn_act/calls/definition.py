@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from cudnn_act.backends.base import Native
+from cudnn_act.errors import shown
 from cudnn_act.formula import advice
 from cudnn_act.formula.graph import NotANumberError, Value, real
 from cudnn_act.formula.nodes import Cast
@@ -39,7 +40,7 @@ def results_of(definition: Definition, returned: object) -> list[Value]:
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not results or any(r is None or isinstance(r, tuple | list | dict) for r in results):
         raise TypeError(
-            f"{definition.name}() must return one value or a tuple of values, got {returned!r}"
+            f"{definition.name}() must return one value or a tuple of values, got {shown(returned)}"
         )
     return [r if isinstance(r, Value) and isinstance(r.op, Cast) else real(r) for r in results]
 
@@ -95,7 +96,7 @@ class PythonFunction(Definition):
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as error:
-            message = f"{self.name}({', '.join(self.names)}): {error}"
+            message = f"{self.name}({', '.join(self.names)}): {error!s:.200}"
             if self.name in advice.OPS and "axis" in self.names:
                 for keyword in filter(advice.KEYWORDS.__contains__, kwargs):
                     message += f"; for {keyword}=, call ca.{self.name} {advice.KEYWORDS[keyword]}"

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from cudnn_act.calls.definition import Definition, PythonFunction, results_of
+from cudnn_act.errors import shown
 from cudnn_act.formula.channels import halves, splits
 from cudnn_act.formula.conversions import as_result, cast
 from cudnn_act.formula.gradient import directional, gradients, is_across_a_collective, moving
@@ -77,7 +78,8 @@ class Partial(Definition):
             position = next((n for n, value in enumerate(values) if _is_float_array(value)), 0)
         if (value := values[position]) is None or isinstance(value, str):
             raise TypeError(
-                f"{self._of.name} has no derivative for {self.names[position]}, which is {value!r}"
+                f"{self._of.name} has no derivative for {self.names[position]}, "
+                f"which is {shown(value)}"
             )
         if isinstance(value, Value) and value.kind is Kind.BITS:
             raise TypeError(

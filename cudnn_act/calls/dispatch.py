@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cudnn_act.backends.base import Backend
 from cudnn_act.devices.base import Device
-from cudnn_act.errors import BackendUnavailableError
+from cudnn_act.errors import BackendUnavailableError, shown
 
 if TYPE_CHECKING:
     from cudnn_act.backends.cudnn.backend import Cudnn
@@ -80,7 +80,7 @@ def choose(
             return Choice("cuda", reason)
         return Choice("cudnn", "cuDNN has this mode and can take these arrays")
     if not isinstance(named, str) or named not in NAMES:
-        raise ValueError(f"backend must be None or one of {NAMES}, got {named!r}")
+        raise ValueError(f"backend must be None or one of {NAMES}, got {shown(named)}")
     if not dry:
         backend(named).check()
         if named not in device.backends:

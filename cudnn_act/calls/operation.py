@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cudnn_act.arrays.base import NeedsFrontend
 from cudnn_act.calls import cudnn
-from cudnn_act.calls.arguments import Abstract, Arguments, is_integers, stand_in
+from cudnn_act.calls.arguments import Abstract, Arguments, as_axes, is_integers, stand_in
 from cudnn_act.calls.backward import plan_backward
 from cudnn_act.calls.call import Call, Request
 from cudnn_act.calls.definition import Definition
@@ -22,6 +22,7 @@ from cudnn_act.calls.replay import Replays
 from cudnn_act.calls.runner import Recipe, Runner, as_floats, compiled, evaluate
 from cudnn_act.calls.trace import Inferred, Trace
 from cudnn_act.devices.base import StreamLike, check_stream
+from cudnn_act.errors import shown
 from cudnn_act.formula.graph import ArrayAsAxisError, Value
 from cudnn_act.formula.reductions import AxisTuple
 from cudnn_act.support.caches import Memo
@@ -58,7 +59,7 @@ FRONTENDS: dict[str, Callable[[], Frontend]] = {}
 
 #: Calls share their requests, because a look-up is quicker than making a named tuple.
 _request = functools.lru_cache(maxsize=256)(Request)
-_SEQUENCES = (tuple, list)
+_SEQUENCES = (tuple, list, range)
 _TRACE: Callable[[Call], Trace] = operator.attrgetter("trace")
 
 
@@ -197,7 +198,7 @@ class Operation:
             return values
         stand_ins = tuple(map(stand_in, values))
         pairs = zip(values, stand_ins, strict=True)
-        key = tuple([(type(v), tuple(v) if is_integers(v) else _but_floats(s)) for v, s in pairs])
+        key = tuple([(type(v), as_axes(v) if is_integers(v) else _but_floats(s)) for v, s in pairs])
         if (positions := self._axis_positions.get(key)) is None:
             positions = self._axis_positions.remember(key, self._used_as_axes(values, stand_ins))
         return tuple([_marked(v) if n in positions else v for n, v in enumerate(values)])
@@ -260,7 +261,7 @@ def _but_floats(value: object) -> object:
 
 
 def _marked(axes: Any) -> AxisTuple:
-    return AxisTuple(tuple(map(int, axes)))
+    return AxisTuple(tuple(map(int, as_axes(axes))))
 
 
 def _blending(blend: tuple[float, float], arguments: Arguments, *outs: object) -> bool:
@@ -280,11 +281,11 @@ def _targets(wrt: object, out: object) -> tuple[bool, tuple[str | None, ...], Se
     if wrt is None or isinstance(wrt, str):
         return False, (wrt,), (out,)
     if not (isinstance(wrt, tuple | list) and wrt and all(isinstance(n, str) for n in wrt)):
-        raise TypeError(f"wrt must be an input's name or a tuple of names, got {wrt!r}")
+        raise TypeError(f"wrt must be an input's name or a tuple of names, got {shown(wrt)}")
     if out is None:
         return True, tuple(wrt), (None,) * len(wrt)
     if not (isinstance(out, tuple | list) and len(out) == len(wrt)):
-        raise TypeError(f"out must be a tuple with an array or None for each of {tuple(wrt)}")
+        raise TypeError(f"out must be a tuple with an array or None for each of {shown(wrt)}")
     return True, tuple(wrt), out
 
 

@@ -6,6 +6,8 @@ import enum
 from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeAlias
 
+from cudnn_act.errors import shown
+
 
 class CudaStream(Protocol):
     """The protocol of CUDA's Python libraries, which ``ca.Stream`` and CuPy's streams follow."""
@@ -115,7 +117,7 @@ def check_stream(stream: object) -> None:
     ):
         raise TypeError(
             "stream must be a ca.Stream, a CuPy or torch stream, an object with __cuda_stream__, "
-            f"a raw handle or a pyopencl queue, got {stream!r}"
+            f"a raw handle or a pyopencl queue, got {shown(stream)}"
         )
 
 

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cudnn_act.errors import shown
 from cudnn_act.formula.graph import (
     NO_ARRAY,
     Across,
@@ -42,7 +43,7 @@ class Walk(NamedTuple):
 def along(channels: Value, target: Value, axis: int, label: str) -> Value:
     """``channels``, which may be any expression, laid along ``target`` from ``axis`` on."""
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
-        raise TypeError(f"axis must be an integer, got {axis!r}")
+        raise TypeError(f"axis must be an integer, got {shown(axis)}")
     return over(channels, target, operator.index(axis), label)
 
 
@@ -253,7 +254,7 @@ def channel_shape(given: Shape, target: Shape, axis: int | tuple[int, ...], labe
             f"reduced axes have, or one of rank {rank} that broadcasts to x"
         )
     if not -rank <= axis < rank:
-        raise ValueError(f"{mismatch}: axis={axis} is out of range for {rank} dimensions")
+        raise ValueError(f"{mismatch}: axis={shown(axis)} is out of range for {rank} dimensions")
     start = axis % rank
     runs = [target[start:stop] for stop in range(start + 1, rank + 1)]
     for run in runs:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from cudnn_act.errors import shown
 from cudnn_act.formula.arithmetic import at_least, at_most, copy_sign, integer
 from cudnn_act.formula.gradient import NO_GRADIENT, opaque, without_derivative
 from cudnn_act.formula.graph import (
@@ -144,6 +145,6 @@ def parse(dtype: object, label: str, *, quantized: bool) -> DType:
     choices = [each for each in DType if (each.is_quantized if quantized else each.is_float)]
     name = dtypes.name_of(None if isinstance(dtype, Value) else dtype)
     if name not in choices:
-        given = "an array or a number" if isinstance(dtype, Value) else repr(dtype)
+        given = "an array or a number" if isinstance(dtype, Value) else shown(dtype)
         raise ValueError(f"{label} must be one of {', '.join(choices)}, got {given}")
     return DType(name)

@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
-from cudnn_act.errors import TooLargeError
+from cudnn_act.errors import TooLargeError, shown
 from cudnn_act.formula.advice import spelling
 from cudnn_act.formula.nodes import (
     Alias,
@@ -112,8 +112,8 @@ class NeedsConstant(Exception):  # noqa: N818  # a signal to the tracer, never s
 class ArrayAsAxisError(TypeError):
     """The array with this number was used as an axis. It may have been a tuple of integers."""
 
-    def __init__(self, array: int) -> None:
-        super().__init__("an axis must be an integer or a tuple of integers, but this is an array")
+    def __init__(self, array: int, rule: str) -> None:
+        super().__init__(f"{rule}, but this is an array")
         self.array = array
 
 
@@ -391,7 +391,7 @@ def real(value: object) -> Value:
             f"a fused function captured an array ({type(value).__name__}); "
             "make it a parameter of the function and pass it in the call"
         )
-    raise TypeError(f"expected an array or a real number, got {value!r}")
+    raise TypeError(f"expected an array or a real number, got {shown(value)}")
 
 
 def is_numpy_float(value: object) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from cudnn_act.errors import shown
 from cudnn_act.formula.graph import (
     Across,
     ArrayAsAxisError,
@@ -30,6 +31,9 @@ from cudnn_act.support.sizes import Shape
 
 Axes: TypeAlias = tuple[int, ...]
 
+#: No array has more axes than this, so a longer list of them is refused without being read.
+MOST_AXES = 64
+
 _NO_AXES = Across(0, (), "sum")
 
 
@@ -39,21 +43,30 @@ class AxisTuple:
 
     axes: Axes
 
+    def __repr__(self) -> str:
+        return repr(self.axes)
+
 
 def axes_of(x: Value, axis: Any, label: str) -> Axes:
     """What a caller gave as ``axis=`` for ``x``: one integer, several, or None for all."""
     graph = current()
     rank = graph.rank(x.leaves)
     if isinstance(axis, Value) and isinstance(axis.op, Input):
-        raise ArrayAsAxisError(graph.leaves[axis.op.leaf].array)
+        rule = "an axis must be an integer or a tuple of integers"
+        raise ArrayAsAxisError(graph.leaves[axis.op.leaf].array, rule)
     axis = axis.axes if isinstance(axis, AxisTuple) else axis
-    given = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    axis = range(rank) if axis is None else axis
+    given = axis[: MOST_AXES + 1] if isinstance(axis, tuple | list | range) else [axis]
+    if len(given) > MOST_AXES:
+        raise ValueError(f"{label} names more than {MOST_AXES} axes, of an array with {rank}")
     if any(isinstance(each, bool) or not hasattr(each, "__index__") for each in given):
-        raise TypeError(f"{label} must be an integer or a tuple of integers, got {axis!r}")
+        raise TypeError(f"{label} must be an integer or a tuple of integers, got {shown(axis)}")
     numbers = tuple(map(operator.index, given))
     for number in numbers:
         if not -rank <= number < rank:
-            raise ValueError(f"{label} {number} is out of range for an array with {rank} axes")
+            raise ValueError(
+                f"{label} {shown(number)} is out of range for an array with {rank} axes"
+            )
     axes = tuple(sorted({number % rank - rank for number in numbers}))
     if len(axes) < len(numbers):
         raise ValueError(f"{label} names an axis twice, in {numbers} for {rank} axes")

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from cudnn_act.errors import BackendUnavailableError
+from cudnn_act.errors import BackendUnavailableError, shown
 from cudnn_act.onnx import devices, regions
 from cudnn_act.onnx.lowering import Lowering
 from cudnn_act.onnx.recycling import Recycler
@@ -121,7 +121,7 @@ class Prepared(base.BackendRep):
 
     def _admit(self, name: str, array: Any) -> Any:
         if name not in self._inputs:
-            raise ValueError(f"the model has no input {name!r}, only {list(self._inputs)}")
+            raise ValueError(f"the model has no input {shown(name)}, only {list(self._inputs)}")
         if not (self._device.holds(array) or isinstance(array, np.ndarray)):
             raise TypeError(f"input {name!r} must be {self._device.arrays}, got {type(array)}")
         dtype, shape = self._inputs[name].dtype, self._shapes[name]

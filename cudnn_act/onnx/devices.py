@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cudnn_act.arrays import cupy_arrays
 from cudnn_act.calls import dispatch
 from cudnn_act.devices import cuda, gpu
-from cudnn_act.errors import BackendUnavailableError
+from cudnn_act.errors import BackendUnavailableError, shown
 
 
 class Host:
@@ -62,6 +62,6 @@ class Cuda(Host):
 
 def named(device: str) -> Host:
     if not (isinstance(device, str) and re.fullmatch(r"CPU(:0)?|CUDA(:[0-9]+)?", device)):
-        raise ValueError(f"device must be 'CPU', 'CUDA' or 'CUDA:n', got {device!r}")
+        raise ValueError(f"device must be 'CPU', 'CUDA' or 'CUDA:n', got {shown(device)}")
     kind, _, index = device.partition(":")
     return Host() if kind == "CPU" else Cuda(int(index or 0))

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
 
+from cudnn_act.errors import shown
 from cudnn_act.onnx import protos
 from cudnn_act.onnx.protos import Body
 
@@ -35,7 +36,7 @@ _FAILURES = (
 def upgrade(model: onnx.ModelProto, opset: int) -> None:
     """Convert in place. After an error, the model is of no use."""
     if isinstance(opset, bool) or not hasattr(opset, "__index__"):
-        raise TypeError(f"opset must be an integer or None, got {opset!r}")
+        raise TypeError(f"opset must be an integer or None, got {shown(opset)}")
     opset = operator.index(opset)
     current, latest = protos.opset_of(model) or 1, onnx.defs.onnx_opset_version()
     if opset == current:

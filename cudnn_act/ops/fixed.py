@@ -12,6 +12,7 @@ import numpy as np
 
 from cudnn_act.calls.arguments import Abstract
 from cudnn_act.calls.operation import Blend, Values
+from cudnn_act.errors import shown
 from cudnn_act.formula.graph import is_numpy_float
 from cudnn_act.op import Op, operation_of
 from cudnn_act.ops.define import definition_of
@@ -39,8 +40,8 @@ class FixedOp(Unique, Generic[T]):
         self._operation = operation_of(op)
         self._inputs = self._operation.names[:inputs]
         self._parameters = definition_of(op).arguments((None,) * inputs + args, kwargs)[inputs:]
-        shown = zip(self._operation.names[inputs:], map(_read_only, self._parameters), strict=True)
-        self._named = types.MappingProxyType(dict(shown))
+        parts = zip(self._operation.names[inputs:], map(_read_only, self._parameters), strict=True)
+        self._named = types.MappingProxyType(dict(parts))
 
     def _validate(self, parameters: Values) -> None:
         """Refuse now what no dtype would accept. Each call checks again, in its own precision."""
@@ -84,11 +85,11 @@ class FixedOp(Unique, Generic[T]):
         return self._named
 
     def __repr__(self) -> str:
-        shown = [
+        parts = [
             f"{name}={f'<array {value.shape}>' if isinstance(value, np.ndarray) else repr(value)}"
             for name, value in self._settings().items()
         ]
-        listing = ", ".join([self._operation.name, *shown, *["closed"] * self.closed])
+        listing = ", ".join([self._operation.name, *parts, *["closed"] * self.closed])
         return f"<ca.{type(self).__name__} {listing}>"
 
 
@@ -105,8 +106,10 @@ def checked_blend(blend: object) -> Blend:
         and len(blend) == 2
         and all(isinstance(n, numbers.Real) or is_numpy_float(n) for n in blend)
     ):
-        raise TypeError(f"blend must be two numbers, for out = a * result + b * out; got {blend!r}")
+        raise TypeError(
+            f"blend must be two numbers, for out = a * result + b * out; got {shown(blend)}"
+        )
     if not all(abs(factor) < math.inf for factor in blend):
-        raise ValueError(f"blend must be two finite numbers, got {blend!r}")
+        raise ValueError(f"blend must be two finite numbers, got {shown(blend)}")
     a, b = map(float, blend)
     return None if (a, b) == (1, 0) else (a, b)

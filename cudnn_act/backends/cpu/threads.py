@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from cudnn_act.backends.cpu import cores
 from cudnn_act.backends.cpu.builder import permanent, words
+from cudnn_act.errors import shown
 
 MOST = 1024
 
@@ -48,7 +49,7 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Let each call on the CPU use up to ``n`` threads. Results do not depend on it."""
     if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"the number of threads must be an integer, got {n!r}")
+        raise TypeError(f"the number of threads must be an integer, got {shown(n)}")
     if not 1 <= n <= MOST:
-        raise ValueError(f"the number of threads must be from 1 to {MOST}, got {n}")
+        raise ValueError(f"the number of threads must be from 1 to {MOST}, got {shown(n)}")
     SETTINGS.limit, SETTINGS.chosen = operator.index(n), True
