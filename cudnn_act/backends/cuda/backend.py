@@ -142,7 +142,7 @@ class Cuda(Backend):
 
     def module(self, task: Task) -> AnyModule:
         if task.program.is_rowwise:
-            return rows.module_of(task)
+            return rows.module_of(task, self.tuning)
         form = form_of(task.layout, task.program.precision.width // 8)
         return Module(task.program, form._replace(compensated=task.compensated), self.tuning)
 
@@ -153,7 +153,7 @@ class Cuda(Backend):
         return geometry.parts(summing(layout), layout, self.tuning.block)
 
     def row_parts(self, groups: int, rows_in_group: int, width: int) -> int:
-        return rows.parts(groups, rows_in_group, width)
+        return rows.parts(groups, rows_in_group, width, self.tuning)
 
     def wants_one_order(self, layout: Layout) -> bool:
         return in_tiles(layout) is not None

@@ -32,6 +32,27 @@ class Tuning(NamedTuple):
     #: Whether dense operands are marked evict-first.
     streaming: bool = False
 
+    # The rest are the row kernels'. A team is the threads that share a row.
+
+    #: Teams of one warp or less share a block of this many threads.
+    shared_block: int = 128
+    #: A larger team is halved, by giving each thread twice the elements. With more than 512
+    #: threads, each would have fewer than 128 registers.
+    largest_team: int = 512
+    #: The largest block that is given work that needs many registers. With up to 256 threads, each
+    #: may have 255.
+    roomy_block: int = 256
+    #: The most values that are kept from one phase for the next, instead of being recomputed. Each
+    #: takes a register for each of a thread's elements.
+    carried: int = 2
+    #: The most sums over rows that are kept in registers, at the same price.
+    held_sums: int = 2
+    #: The threads that sums over rows are spread over: about as many as the largest GPUs run at
+    #: once. It is not read from the device, so that sums have the same bits on any card.
+    wave: int = 1 << 17
+    #: A team adds up at least this many rows, which keeps the scratch small beside the arrays.
+    least_share: int = 8
+
 
 class Access(enum.Enum):
     """See prelude.cuh."""

@@ -8,25 +8,21 @@ from typing import NamedTuple
 
 from cudnn_act.backends.base import Task
 from cudnn_act.backends.cuda import geometry, source
-from cudnn_act.backends.cuda.form import VECTOR_BYTES, Access, Entry, Form, is_near, lanes_of
+from cudnn_act.backends.cuda.form import (
+    VECTOR_BYTES,
+    Access,
+    Entry,
+    Form,
+    Tuning,
+    is_near,
+    lanes_of,
+)
 from cudnn_act.backends.layout import Operand
 from cudnn_act.formula.phases import ACCUMULATORS, SEGMENT, Home, Place, Schedule, schedule
 from cudnn_act.formula.program import Program
 from cudnn_act.support.sizes import ceil_div, fixed
 
 _WARP = 32
-#: Teams of one warp or less share a block of this many threads.
-_SHARED_BLOCK = 128
-#: With more threads than this, each would have fewer than 128 registers.
-_LARGEST_TEAM = 512
-#: In a block of up to this many threads, each may have 255 registers.
-_ROOMY_BLOCK = 256
-#: Each carried value and each sum takes a register for each of a thread's elements.
-_MOST_CARRIED, _MOST_HELD_SUMS = 2, 2
-#: About the threads that the largest GPUs run at once. A constant, so that sums repeat on any card.
-_WAVE = 1 << 17
-#: A team adds up at least this many rows, which keeps the scratch small beside the arrays.
-_LEAST_SHARE = 8
 
 
 class Module(NamedTuple):
@@ -37,23 +33,24 @@ class Module(NamedTuple):
     #: The threads that share a row, and the vectors that each holds.
     team: int
     vectors: int
+    tuning: Tuning
 
     @property
     def block(self) -> int:
-        return math.lcm(self.team, _WARP if _WARP % self.team else _SHARED_BLOCK)
+        return math.lcm(self.team, _WARP if _WARP % self.team else self.tuning.shared_block)
 
     @property
     def schedule(self) -> Schedule:
         per_row = tuple(access is Access.SPLAT for access in self.form.accesses)
-        is_cramped = self.form.sums and self.block > _ROOMY_BLOCK
-        return schedule(self.program, per_row, 0 if is_cramped else _MOST_CARRIED)
+        is_cramped = self.form.sums and self.block > self.tuning.roomy_block
+        return schedule(self.program, per_row, 0 if is_cramped else self.tuning.carried)
 
 
 def _rotates_halves(program: Program) -> bool:
     return any(step.op == "rotate_halves" for step in program.instructions)
 
 
-def _team(width: int, lanes: int, program: Program) -> tuple[int, int]:
+def _team(width: int, lanes: int, program: Program, tuning: Tuning) -> tuple[int, int]:
     """The threads for a row, and the vectors of each. Lengths that are alike share a kernel."""
     if width <= SEGMENT:
         room = max(1 << fixed((width - 1).bit_length()), lanes)
@@ -63,11 +60,11 @@ def _team(width: int, lanes: int, program: Program) -> tuple[int, int]:
     # Where rounding up would idle many threads, as for 768 elements, teams straddle warps instead.
     # A block of those would need too much shared memory to rotate its rows.
     if 8 * threads < 7 * team and not _rotates_halves(program):
-        team = threads if math.lcm(fixed(threads), _WARP) <= _ROOMY_BLOCK else team
+        team = threads if math.lcm(fixed(threads), _WARP) <= tuning.roomy_block else team
     return fixed(team), SEGMENT // ACCUMULATORS
 
 
-def module_of(task: Task) -> Module:
+def module_of(task: Task, tuning: Tuning) -> Module:
     layout = task.layout
 
     def access(operand: Operand) -> Access:
@@ -76,7 +73,7 @@ def module_of(task: Task) -> Module:
         return Access.HELD if layout.elements(operand) == layout.size else Access.ROWS
 
     lanes = min(max(lanes_of(layout), 4), 512 // task.program.precision.width)
-    if _team(layout.shape[-1], lanes, task.program)[0] > _LARGEST_TEAM:
+    if _team(layout.shape[-1], lanes, task.program, tuning)[0] > tuning.largest_team:
         lanes *= 2
     form = Form(
         tuple(operand.dtype for operand in layout.operands),
@@ -89,12 +86,12 @@ def module_of(task: Task) -> Module:
         is_large=layout.size >= 1 << 31 or not all(is_near(layout, o) for o in layout.operands),
         sums=len(layout.sums),
     )
-    return Module(task.program, form, *_team(layout.shape[-1], lanes, task.program))
+    return Module(task.program, form, *_team(layout.shape[-1], lanes, task.program, tuning), tuning)
 
 
-def parts(groups: int, rows: int, width: int) -> int:
+def parts(groups: int, rows: int, width: int, tuning: Tuning) -> int:
     threads = ceil_div(width, SEGMENT) * 8
-    return min(ceil_div(_WAVE, groups * threads), rows // _LEAST_SHARE)
+    return min(ceil_div(tuning.wave, groups * threads), rows // tuning.least_share)
 
 
 def configure(module: Module, task: Task, addresses: Sequence[int]) -> geometry.Geometry:
@@ -131,7 +128,7 @@ _NAMES = {Home.CARRIED: "KEPT"}
 
 
 def print_module(module: Module) -> str:
-    program, form, team, vectors = module
+    program, form, team, vectors, tuning = module
     plan = module.schedule
     steps = "".join(
         f"""
@@ -146,7 +143,7 @@ struct Step{n} : Library {{
     )
     statistic_of = dict(plan.loads + plan.stores)
     statistics = ", ".join(str(statistic_of.get(n, 0)) for n in range(len(form.dtypes)))
-    holds_sums = 0 < form.sums <= _MOST_HELD_SUMS and module.block <= _ROOMY_BLOCK
+    holds_sums = 0 < form.sums <= tuning.held_sums and module.block <= tuning.roomy_block
     entries = "".join(
         f'extern "C" __global__ void __launch_bounds__(BLOCK, 1)\n'
         f"{entry.name}(const Arguments<Geometry> a) {{\n"
