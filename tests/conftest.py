@@ -39,9 +39,11 @@ def torchscript(torch):
 
 @pytest.fixture(scope="session")
 def torch_gpu(torch):
+    """The first GPU, with TF32 off: its 10 bits of mantissa would break the bounds for float32."""
     if not torch.cuda.is_available():
         pytest.skip(f"torch {torch.__version__} has no usable CUDA build")
     torch.cuda.init()
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     return torch.device("cuda", 0)
 
 

@@ -134,6 +134,7 @@ def test_a_cast_inside_rounds_where_the_model_does():
     assert_same_bits(norms.fused(norms.llama)(x, w, "bfloat16"), w * ca.rms_norm(x))
 
 
+@pytest.mark.assumption
 @pytest.mark.memcheck
 @pytest.mark.racecheck
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def wide_sum(x, dtype="float32"):
     return ca.cast(ca.reduce_sum(x), dtype)
 
 
+@pytest.mark.assumption
 @pytest.mark.memcheck
 @pytest.mark.racecheck
 @pytest.mark.parametrize(
@@ -84,6 +85,7 @@ def test_every_backend_adds_a_row_in_the_documented_order(rig, width, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.assumption
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 def test_rows_of_many_lengths_are_added_in_that_order(rig, dtype):
     wide = "float64" if dtype == "f8" else "float32"
@@ -207,6 +209,7 @@ def test_a_row_of_2_to_the_25_elements():
 
 
 @pytest.mark.slow
+@pytest.mark.assumption
 def test_a_device_gives_the_cpus_bits_for_a_row_of_2_to_the_25_elements(accelerator):
     x = np.resize(normal(100_003), 1 << 25)
     assert_same_bits(accelerator.run(ca.softmax, x), ca.softmax(x))
