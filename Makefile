@@ -73,6 +73,7 @@ generated: .venv/ready
 	.venv/bin/python -m tools.public_api
 
 # Uses the Python on PATH as it is: no environment, no install, no network.
+# STAGES is `first` (the default), `second`, `third`, or the names of stages.
 gpu-report:
 	$(PYTHON) -m tools.gpu_report --out="$(OUT)" $(STAGES) $(if $(LIMIT),--limit=$(LIMIT)) $(if $(SIMULATE),--simulate)
 

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -107,6 +108,17 @@ def pytest_runtest_setup(item):
             dispatch.backend("opencl").check()
         except ca.BackendUnavailableError as error:
             optional(config, str(error))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logreport(report):
+    """A fault on the GPU fails every later call of its process, so have xdist start another."""
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ
+    if report.failed and is_worker and "gpu" in report.keywords and "cupy" in sys.modules:
+        try:
+            sys.modules["cupy"].cuda.runtime.deviceSynchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,5 +1,6 @@
 """The fused kernels that users come for. CI counts their instructions, and a GPU times them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,11 +34,18 @@ class Case(NamedTuple):
     arrays: tuple[Array, ...]
     #: The gradients that its backward pass gives. Empty if it has none.
     wrt: tuple[str, ...]
+    #: The length of the axis `BATCH`, or 0 for as much as makes a large array.
+    batch: int = 0
+    #: How many of the last arrays its gradient does not need to read.
+    unread: int = 0
 
 
 #: In a shape, the axis that grows with the size of the problem.
 BATCH = -1
 PLANES = ((256, 56, 56), (2048, 7, 7), (3, 224, 224))
+#: The tokens of a batch and the width of a model. At these sizes, small grids and the partial sums
+#: of the weights' gradients take a share of the time that a large array hides.
+MODEL_SHAPES = ((4096, 768), (8192, 4096), (4096, 8192))
 
 
 def after_a_bias(name: str) -> Case:
@@ -75,6 +83,7 @@ def channel_cases() -> Iterator[Case]:
                 workloads.torch_block,
                 (x, w, w, x),
                 ("x", "w", "b"),
+                unread=1,
             )
 
 
@@ -136,6 +145,45 @@ def row_cases() -> Iterator[Case]:
         arrays,
         ("x", "w"),
     )
+
+
+@ca.fuse
+def add_norm(x: Any, w: Any, residual: Any) -> Any:
+    total = x + residual
+    return ca.rms_norm(total, w), total
+
+
+def torch_add_norm(x: Any, w: Any, residual: Any) -> Any:
+    total = x + residual
+    return workloads.torch_rms_norm(total, w), total
+
+
+@ca.fuse
+def batch_norm(x: Any, w: Any, b: Any) -> Any:
+    return ca.scale_shift(ca.layer_norm(x, axis=(0, 2, 3)), w, b, axis=1)
+
+
+def torch_batch_norm(x: Any, w: Any, b: Any) -> Any:
+    import torch
+
+    return torch.nn.functional.batch_norm(x, None, None, w, b, training=True)
+
+
+def model_sized_cases() -> Iterator[Case]:
+    """Norms at the sizes of a training step. These are only timed."""
+    for rows, width in MODEL_SHAPES:
+        x, w = Array((BATCH, width)), Array((width,))
+        for name, op, peer, arrays, wrt in (
+            ("layer_norm", ca.layer_norm, workloads.torch_layer_norm, (x, w, w), "x weight bias"),
+            ("rms_norm", ca.rms_norm, workloads.torch_rms_norm, (x, w), "x weight"),
+            ("add and rms_norm", add_norm, torch_add_norm, (x, w, x), "x w"),
+            ("softmax", ca.softmax, workloads.torch_softmax, (x,), "x"),
+        ):
+            yield Case(f"{name} of {rows}x{width}", op, peer, arrays, tuple(wrt.split()), rows)
+    for plane, layout in itertools.product(PLANES[:2], ("NCHW", "NHWC")):
+        x, w = Array((BATCH, *plane), layout == "NHWC"), Array(plane[:1])
+        name = f"batch_norm 64x{'x'.join(map(str, plane))} {layout}"
+        yield Case(name, batch_norm, torch_batch_norm, (x, w, w), ("x", "w", "b"), 64)
 
 
 def mixed_orders() -> Iterator[Case]:

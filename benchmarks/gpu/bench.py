@@ -5,12 +5,14 @@ GPU and not the host. The launches rotate through enough arrays that none is fou
 """
 
 import contextlib
+import copy
 import functools
 import importlib.util
 import math
+import os
 import statistics
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ import numpy as np
 
 import cudnn_act as ca
 from benchmarks import workloads
-from benchmarks.fusions import Case, every_case
+from benchmarks.fusions import Case, every_case, model_sized_cases
 from benchmarks.timing import FLOOR, agrees, random
 from testkit.rigs import CudaRig
 
@@ -31,6 +33,8 @@ Call = Callable[[], Array]
 Maker = Callable[..., Call]
 #: One line of the report. Anything under the key "errors" fails its stage.
 Row = dict[str, Any]
+#: A part of a stage of the report.
+Section = Callable[["Bench"], Iterable[Row]]
 
 LAUNCHES = 8
 #: Elements that are compared at a time, which bounds the memory for temporaries.
@@ -74,12 +78,13 @@ class Bench:
     names: Sequence[str] = workloads.WITH_PEERS
     dtypes: Sequence[np.dtype] = tuple(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)))
     planes: Sequence[tuple[int, int, int]] = workloads.RESNET50
-    fusions: Sequence[Case] = every_case(workloads.COMMON)
+    fusions: Sequence[Case] = (*model_sized_cases(), *every_case(workloads.COMMON))
     #: The width of the blocks of whole programs.
     hidden = 1024
     #: The models whose training steps are measured, and the size of their batch.
     models: Sequence[str] = ("Llama", "GPT-2", "ViT", "ResNet", "MobileNetV2")
     batch = 128
+    #: How often each contender is timed. With 0, a race only compiles its contenders.
     rounds = 5
     torch_device, torch_compiler = "cuda", "inductor"
 
@@ -90,7 +95,9 @@ class Bench:
         api = self.cupy.cuda.runtime
         self.l2_bytes = api.deviceGetAttribute(api.cudaDevAttrL2CacheSize, 0)
         #: The other libraries that can be timed here.
-        self.peers = {"CuPy"} | ({"torch"} if importlib.util.find_spec("torch") else set())
+        self.peers = {"CuPy"}
+        if importlib.util.find_spec("torch"):
+            self.peers |= {"torch", "torch.compile"}
         self._entered = contextlib.ExitStack()
 
     def __enter__(self) -> "Bench":
@@ -99,6 +106,21 @@ class Bench:
 
     def __exit__(self, *exception: object) -> None:
         self._entered.close()
+
+    def but(self, **changes: object) -> "Bench":
+        """A bench on the same stream that measures something else, such as fewer `names`."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def without_inductor(self) -> "Bench":
+        return self.but(peers=self.peers - {"torch.compile"})
+
+    @property
+    def workers(self) -> int:
+        """How many processes may compile at once. Each holds a few large arrays on the GPU."""
+        memory = self.cupy.cuda.runtime.getDeviceProperties(0)["totalGlobalMem"]
+        return max(1, min(len(os.sched_getaffinity(0)), memory // (24 * self.bytes)))
 
     @functools.cached_property
     def _torch(self) -> Any:
@@ -174,12 +196,12 @@ class Bench:
     def copies(self, moved: int) -> list[Call]:
         """A rotation of plain copies with the same traffic."""
 
-        def copy(source: Array, target: Array) -> Array:
+        def move(source: Array, target: Array) -> Array:
             target.data.copy_from_device_async(source.data, source.nbytes)
             return target
 
         sets = self.sets(2, (moved // 8,), np.dtype(np.float32))
-        return [functools.partial(copy, *pair) for pair in sets]
+        return [functools.partial(move, *pair) for pair in sets]
 
     def seconds(self, replay: Replay) -> float:
         """The time of one launch."""
@@ -226,6 +248,8 @@ class Bench:
                 calls[0]()
                 self.stream.synchronize()
                 ready[name] = calls
+        if not self.rounds:
+            return {}
         replays, wanted = {}, None
         for name, calls in ready.items():
             with blaming(name):

@@ -12,6 +12,8 @@ from benchmarks.gpu.bench import Array, Bench, Call, Maker
 from benchmarks.peers import torch_function
 
 NATIVE = ("relu", "clipped_relu", "tanh", "sigmoid", "elu")
+#: The modes of a descriptor that cuDNN lacks, which generated kernels run.
+FALLBACK = ("celu", "selu", "hardsigmoid", "thresholded_relu")
 
 #: What a CuPy user would write, in float.
 ELEMENTWISE = {
@@ -55,13 +57,13 @@ def _cudnn_runs(name: str, dtype: np.dtype) -> bool:
 
 def _torch(bench: Bench, make: Maker, name: str = "torch") -> dict[str, Maker]:
     """A contender that takes tensors, or none without torch."""
-    if "torch" not in bench.peers:
+    if name not in bench.peers:
         return {}
     return {name: lambda *arrays: make(*map(bench.tensor, arrays))}
 
 
-def _torch_compile(bench: Bench, function: Callable[..., Array]) -> dict[str, Maker]:
-    """`function` is given all arrays but the last, because it allocates its result."""
+def _torch_compile(bench: Bench, function: Callable[..., Array], outs: int = 1) -> dict[str, Maker]:
+    """`function` is not given the last `outs` arrays, because it allocates its results."""
 
     @functools.cache
     def compiled() -> Callable[..., Array]:
@@ -70,7 +72,7 @@ def _torch_compile(bench: Bench, function: Callable[..., Array]) -> dict[str, Ma
         torch.compiler.reset()  # or it would give up after a few shapes
         return torch.compile(function, backend=bench.torch_compiler, dynamic=False, fullgraph=True)
 
-    return _torch(bench, lambda *t: functools.partial(compiled(), *t[:-1]), "torch.compile")
+    return _torch(bench, lambda *t: functools.partial(compiled(), *t[:-outs]), "torch.compile")
 
 
 def plan(name: str, backend: str = "cuda") -> Maker:
@@ -79,12 +81,15 @@ def plan(name: str, backend: str = "cuda") -> Maker:
 
 
 def forward(bench: Bench, name: str, dtype: np.dtype) -> dict[str, Maker]:
-    """Over x and y."""
+    """Over x and y. torch.compile only gets the common activations, as each takes it seconds."""
 
     def eager(x: Array, y: Array) -> Call:
         return functools.partial(torch_function(name), x, out=y)
 
     makers = {"ours": plan(name), **_torch(bench, eager)}
+    if name in workloads.COMMON and "torch.compile" in bench.peers:
+        function = torch_function(name)
+        makers |= _torch_compile(bench, lambda x: function(x))
     if _cudnn_runs(name, dtype):
         makers["cuDNN"] = plan(name, "cudnn")
     if "CuPy" in bench.peers:
@@ -93,10 +98,11 @@ def forward(bench: Bench, name: str, dtype: np.dtype) -> dict[str, Maker]:
     return makers
 
 
-def compiled_forward(bench: Bench, name: str) -> dict[str, Maker]:
-    """Over x and y."""
-    function = torch_function(name)
-    return {"ours": plan(name), **_torch_compile(bench, lambda x: function(x))}
+def descriptor(bench: Bench, mode: str) -> dict[str, Maker]:
+    """Over x and y. Ours is a descriptor that runs through cuDNN."""
+    act = ca.ActivationDescriptor(mode)
+    eager = _torch(bench, lambda x, y: functools.partial(torch_function(mode), x, out=y))
+    return {"ours": lambda x, y: functools.partial(act.forward, x, out=y, backend="cudnn"), **eager}
 
 
 def backward(bench: Bench, name: str, dtype: np.dtype) -> dict[str, Maker]:
@@ -147,41 +153,56 @@ def scale_shift_gradients(bench: Bench) -> dict[str, Maker]:
     return {"ours": ours, **_torch(bench, eager)}
 
 
-def fused(bench: Bench, case: Case) -> dict[str, Maker]:
-    """Over the case's arrays and the result."""
-    return {
-        "ours": lambda *arrays: case.op.bind(*arrays[:-1], out=arrays[-1]),
-        **_torch(bench, lambda *tensors: functools.partial(case.peer, *tensors[:-1])),
-        **_torch_compile(bench, case.peer),
-    }
+def as_tuple(results: Array | tuple[Array, ...]) -> tuple[Array, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _first_results(makers: dict[str, Maker]) -> dict[str, Maker]:
+    """The same contenders, whose calls return only the first result. That one is compared."""
+
+    def first(make: Maker, *arrays: Array) -> Call:
+        call = make(*arrays)
+        return lambda: as_tuple(call())[0]
+
+    return {who: functools.partial(first, make) for who, make in makers.items()}
+
+
+def fused(bench: Bench, case: Case, results: int) -> dict[str, Maker]:
+    """Over the case's arrays and its results."""
+
+    def ours(*arrays: Array) -> Call:
+        return case.op.bind(
+            *arrays[:-results], out=arrays[-results:] if results > 1 else arrays[-1]
+        )
+
+    eager = _torch(bench, lambda *tensors: functools.partial(case.peer, *tensors[:-results]))
+    return _first_results({"ours": ours, **eager, **_torch_compile(bench, case.peer, results)})
 
 
 def fused_gradients(bench: Bench, case: Case) -> dict[str, Maker]:
-    """Over the case's arrays, dy and dx. All its gradients are timed, and dx is compared."""
-    count = len(case.wrt)
+    """Over the case's arrays, a dy for each result, and dx. All its gradients are timed."""
+    count, given = len(case.wrt), len(case.arrays)
 
     def ours(*arrays: Array) -> Call:
-        *given, dy, dx = arrays
-        out = dx, *map(bench.cupy.empty_like, given[1:count])
-        return lambda: case.op.backward(dy, *given, wrt=case.wrt, out=out)[0]
+        *dys, dx = arrays[given:]
+        dy = tuple(dys) if len(dys) > 1 else dys[0]
+        out = dx, *map(bench.cupy.empty_like, arrays[1:count])
+        return lambda: case.op.backward(dy, *arrays[:given], wrt=case.wrt, out=out)
 
     def eager(*tensors: Array) -> Call:
         import torch
 
         leaves = [tensor.detach().requires_grad_() for tensor in tensors[:count]]
-        y, dy = case.peer(*leaves, *tensors[count:-2]), tensors[-2]
-        return lambda: torch.autograd.grad(y, leaves, dy, retain_graph=True)[0]
+        ys, dys = case.peer(*leaves, *tensors[count:given]), tensors[given:-1]
+        return lambda: torch.autograd.grad(ys, leaves, dys, retain_graph=True)
 
     def from_the_inputs(*tensors: Array) -> Array:
         import torch
 
         def function(*leaves: Array) -> Array:
-            return case.peer(*leaves, *tensors[count:-1])
+            return as_tuple(case.peer(*leaves, *tensors[count:given]))
 
-        return torch.func.vjp(function, *tensors[:count])[1](tensors[-1])
+        return torch.func.vjp(function, *tensors[:count])[1](tensors[given:])
 
-    def first(make: Maker) -> Maker:
-        return lambda *arrays: functools.partial(lambda call: call()[0], make(*arrays))
-
-    compiled = {who: first(make) for who, make in _torch_compile(bench, from_the_inputs).items()}
-    return {"ours": ours, **_torch(bench, eager), **compiled}
+    compiled = _torch_compile(bench, from_the_inputs)
+    return _first_results({"ours": ours, **_torch(bench, eager), **compiled})

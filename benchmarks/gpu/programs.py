@@ -3,8 +3,10 @@
 The blocks are written out here, because a GPU machine need not have transformers.
 """
 
+import contextlib
 import functools
 import importlib.util
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -77,51 +79,71 @@ def blocks(size: int) -> Iterator[tuple[str, Any, tuple[int, ...], tuple[str, ..
     yield "Llama MLPs, one token", Llama, (1, 1, size), ("decoding",)
 
 
-def programs(bench: Bench) -> Iterator[Row]:
+@contextlib.contextmanager
+def fused_regions() -> Iterator[list[str]]:
+    """Collects the log's line for each region that the backend fuses."""
+    logger, regions = logging.getLogger("cudnn_act"), []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.getMessage().startswith("fused"):
+                regions.append(record.getMessage())
+
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(collector := Collector())
+    try:
+        yield regions
+    finally:
+        logger.removeHandler(collector)
+        logger.setLevel(level)
+
+
+def race_program(bench: Bench, name: str, block: Any, shape: tuple[int, ...], use: str) -> Row:
     """A few blocks in a row in bfloat16, by the host's clock, so that launches count too."""
-    if "torch" not in bench.peers:
-        yield {"skipped": "torch is not installed", "job": "programs"}
-        return
     import torch
 
     import cudnn_act.torch as cat
 
-    def step(model: Any, x: Any, trains: bool) -> Any:
+    trains = use == "training"
+    x = torch.randn(shape, device=bench.torch_device, dtype=torch.bfloat16)
+    model = torch.nn.Sequential(*(block() for _ in range(bench.rounds))).to(x).train(trains)
+    if x.ndim == 4:
+        x, model = (each.to(memory_format=torch.channels_last) for each in (x, model))
+
+    def step(forward: Any) -> Any:
         with torch.set_grad_enabled(trains):
-            y = model(x)
+            y = forward(x)
             if trains:
                 y.backward(y.detach())
         y[0, 0].sum().item()  # which waits for the GPU
         return y.detach()
 
+    torch.compiler.reset()
+    models = {"ours": torch.compile(model, backend=cat.backend), "torch": model}
+    if "torch.compile" in bench.peers:
+        models["torch.compile"] = torch.compile(model, backend=bench.torch_compiler)
+    with fused_regions() as regions:
+        found, want = step(models["ours"]).float(), step(model).float()
+    row = {"op": name, "shape": use, "regions": len(regions)}
+    if not (found - want).norm() <= 0.05 * want.norm():
+        return {**row, "errors": {"ours": "its results are not eager mode's"}}
+    runs = {who: functools.partial(step, forward) for who, forward in models.items()}
+    return {**row, "seconds": timing.race(runs, 2 * bench.rounds + 1)}
+
+
+def programs(bench: Bench) -> Iterator[Row]:
+    if "torch" not in bench.peers:
+        yield {"skipped": "torch is not installed"}
+        return
     for name, block, shape, uses in blocks(bench.hidden):
-        x = torch.randn(shape, device=bench.torch_device, dtype=torch.bfloat16)
-        model = torch.nn.Sequential(*(block() for _ in range(bench.rounds))).to(x)
-        if x.ndim == 4:
-            x, model = (each.to(memory_format=torch.channels_last) for each in (x, model))
-        for use in uses:
-            trains = use == "training"
-            torch.compiler.reset()
-            backends = {"ours": cat.backend, "torch.compile": bench.torch_compiler}
-            models = {
-                who: torch.compile(model.train(trains), backend=b) for who, b in backends.items()
-            }
-            runs = {
-                who: functools.partial(step, m, x, trains)
-                for who, m in (models | {"torch": model}).items()
-            }
-            found, want = runs["ours"]().float(), runs["torch"]().float()
-            row = {"op": name, "shape": use}
-            if (found - want).norm() <= 0.05 * want.norm():
-                yield {**row, "seconds": timing.race(runs, 2 * bench.rounds + 1)}
-            else:
-                yield {**row, "errors": {"ours": "its results are not eager mode's"}}
+        yield from (race_program(bench, name, block, shape, use) for use in uses)
 
 
 def footprints(bench: Bench) -> Iterator[Row]:
     """What a training step holds, moves and launches, in eager mode and through the backend."""
     if "torch" not in bench.peers or not importlib.util.find_spec("transformers"):
-        yield {"skipped": "torch or transformers is not installed", "job": "footprints"}
+        yield {"skipped": "torch or transformers is not installed"}
         return
     import torch
 

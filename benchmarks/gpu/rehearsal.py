@@ -10,7 +10,7 @@ from benchmarks.gpu.bench import Array, Bench, Call, Replay
 from benchmarks.peers import as_tensor
 from testkit import rigs, simulator
 
-_FUSIONS = ("swiglu to float8", "block 2048x7x7 NHWC", "rms_norm of 768")
+_FUSIONS = ("swiglu to float8", "block 2048x7x7 NHWC", "layer_norm of 4096x768")
 
 
 class Rehearsal(Bench):
@@ -22,10 +22,10 @@ class Rehearsal(Bench):
     names = ("relu", "gelu")
     dtypes = (np.dtype(np.float16),)
     planes = ((8, 7, 7),)
-    fusions = tuple(case for case in Bench.fusions if case.name in _FUSIONS)
+    fusions = tuple(case._replace(batch=0) for case in Bench.fusions if case.name in _FUSIONS)
     hidden = 64
     models, batch = ("Llama",), 1
-    rounds = 1
+    rounds = workers = 1
     torch_device, torch_compiler = "cpu", "eager"
 
     def __init__(self) -> None:

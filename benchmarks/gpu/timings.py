@@ -6,21 +6,20 @@ import itertools
 import math
 import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 import cudnn_act as ca
-from benchmarks import fusions, timing, workloads
+from benchmarks import fusions, timing
 from benchmarks.gpu import contenders
-from benchmarks.gpu.bench import LAUNCHES, Array, Bench, Call, Maker, Replay, Row, describe
+from benchmarks.gpu.bench import LAUNCHES, Array, Bench, Maker, Replay, Row, Section, describe
 from benchmarks.timing import FLOOR
-from cudnn_act.backends.cuda.backend import BACKEND
 
 FLOAT32 = np.dtype(np.float32)
 
 
-def _large(bench: Bench, count: int, dtype: np.dtype) -> list[tuple[Array, ...]]:
+def large(bench: Bench, count: int, dtype: np.dtype) -> list[tuple[Array, ...]]:
     return bench.sets(count, (bench.bytes // dtype.itemsize,), dtype)
 
 
@@ -35,27 +34,32 @@ def _images(
     return [tuple(array.transpose(0, 3, 1, 2) for array in arrays) for arrays in sets]
 
 
-def _compile(kind: type[Bench], name: str) -> None:
+def _compile(kind: type[Bench], sections: Sequence[Section], share: slice) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other cores have workers of their own
     with kind() as bench:
-        bench.peers.discard("torch")
-        for dtype in bench.dtypes:
-            x, y, z = (bench.array((64,), dtype) for _ in range(3))
-            forward = contenders.forward(bench, name, dtype)
-            for who in forward.keys() - {"cuDNN"}:
-                forward[who](x, y)()
-            contenders.backward(bench, name, dtype)["ours"](x, y, z)()
+        own = bench.but(rounds=0, names=bench.names[share], fusions=bench.fusions[share])
+        for section in sections:
+            for _ in section(own):
+                bench.cupy.get_default_memory_pool().free_all_blocks()
         bench.verify()
 
 
-def compile_ahead(bench: Bench) -> Iterator[Row]:
-    """Fill the kernel caches on disk from several processes, before any clock runs."""
-    workers = 1 if bench.simulated else min(len(os.sched_getaffinity(0)), 12)
-    spawn = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(workers, spawn) as pool:
-        jobs = {name: pool.submit(_compile, type(bench), name) for name in bench.names}
-        for name, job in jobs.items():
+def _compile_ahead(bench: Bench, *sections: Section) -> Iterator[Row]:
+    """Fill every contender's kernel cache on disk from several processes, before any clock runs."""
+    count, spawn = bench.workers, multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(count, spawn) as pool:
+        shares = (slice(first, None, count) for first in range(count))
+        for job in [pool.submit(_compile, type(bench), sections, share) for share in shares]:
             if error := job.exception():
-                yield {"op": name, "errors": {"compiling": describe(error)}}
+                yield {"errors": {"compiling": describe(error)}}
+
+
+def compile_activations(bench: Bench) -> Iterator[Row]:
+    return _compile_ahead(bench, activations, gradients)
+
+
+def compile_fusions(bench: Bench) -> Iterator[Row]:
+    return _compile_ahead(bench, fused_gradients, fused)
 
 
 def bandwidth(bench: Bench) -> Iterator[Row]:
@@ -69,7 +73,7 @@ def bandwidth(bench: Bench) -> Iterator[Row]:
 
 def activations(bench: Bench) -> Iterator[Row]:
     for dtype in bench.dtypes:
-        sets = _large(bench, 2, dtype)
+        sets = large(bench, 2, dtype)
         for name in bench.names:
             timed = bench.race(contenders.forward(bench, name, dtype), sets, 2 * bench.bytes)
             yield {"op": name, "dtype": dtype.name, **timed}
@@ -77,7 +81,7 @@ def activations(bench: Bench) -> Iterator[Row]:
 
 def gradients(bench: Bench) -> Iterator[Row]:
     for dtype in bench.dtypes:
-        sets = _large(bench, 3, dtype)
+        sets = large(bench, 3, dtype)
         for name in bench.names:
             timed = bench.race(contenders.backward(bench, name, dtype), sets, 3 * bench.bytes)
             yield {"op": name, "dtype": dtype.name, **timed}
@@ -99,6 +103,7 @@ def channels(bench: Bench) -> Iterator[Row]:
 
 
 def sizes(bench: Bench) -> Iterator[Row]:
+    bench = bench.without_inductor()
     memory = bench.cupy.cuda.runtime.getDeviceProperties(0)["totalGlobalMem"]
     for size in bench.sizes:
         if 8 * size < memory:
@@ -110,6 +115,7 @@ def sizes(bench: Bench) -> Iterator[Row]:
 
 def call_cost(bench: Bench) -> Iterator[Row]:
     """The host's time for a call on 64 elements."""
+    bench = bench.without_inductor()
     x, y = (bench.array((64,), FLOAT32) for _ in range(2))
     calls = {"ours": lambda: ca.elu(x, out=y, backend="cuda")}
     for name, make in contenders.forward(bench, "elu", FLOAT32).items():
@@ -117,80 +123,54 @@ def call_cost(bench: Bench) -> Iterator[Row]:
     yield {"seconds": timing.race(calls, rounds=2 * bench.rounds + 1)}
 
 
-def _tuned(op: ca.Op, **changes: int) -> Maker:
-    def make(x: Array, y: Array) -> Call:
-        default = BACKEND.tuning
-        BACKEND.tuning = default._replace(**changes)
-        op._operation.forget()
-        try:
-            return op.bind(x, out=y, backend="cuda")
-        finally:
-            BACKEND.tuning = default
-            op._operation.forget()
-
-    return make
-
-
-def tuning(bench: Bench) -> Iterator[Row]:
-    """Each launch parameter in turn. The defaults run twice, which shows the noise."""
-    api = bench.cupy.cuda.runtime
-    processors = api.deviceGetAttribute(api.cudaDevAttrMultiProcessorCount, 0)
-    choices = {
-        "block": (128, 512),
-        "vectors": (1, 2, 8),
-        "resident": (512, 2048),
-        "grid": (processors * 8, processors * 32),
-        "streaming": (True,),
-    }
-    for op, dtype in zip((ca.celu, ca.gelu), bench.dtypes, strict=False):
-        makers = {"ours": _tuned(op), "defaults again": _tuned(op)}
-        for field, values in choices.items():
-            makers |= {f"{field}={value}": _tuned(op, **{field: value}) for value in values}
-        timed = bench.race(makers, _large(bench, 2, dtype), 2 * bench.bytes)
-        yield {"op": op.__name__, "dtype": dtype.name, **timed}
-
-
-def _fused_arrays(bench: Bench, case: fusions.Case) -> list[Array]:
-    """Its arguments and its result."""
+def _fused_sets(bench: Bench, case: fusions.Case, backward: bool) -> tuple[list[list[Array]], int]:
+    """A rotation of arrays for the case's contenders, and the bytes that a call must move."""
     dtype, first = bench.dtypes[-1], case.arrays[0]
-    batch = math.ceil(bench.bytes / (math.prod(first.shape[1:]) * dtype.itemsize))
-    arrays = [
-        each.made(batch, functools.partial(bench.tiled, block=block))
-        for each, block in zip(case.arrays, fusions.samples(case, dtype), strict=True)
-    ]
-    return [*arrays, case.op(*arrays)]
+    batch = case.batch or math.ceil(bench.bytes / (math.prod(first.shape[1:]) * dtype.itemsize))
+    blocks = list(fusions.samples(case, dtype))
+
+    def arrays() -> list[Array]:
+        given = [
+            each.made(batch, functools.partial(bench.tiled, block=block))
+            for each, block in zip(case.arrays, blocks, strict=True)
+        ]
+        results = contenders.as_tuple(case.op(*given))
+        if not backward:
+            return [*given, *results]
+        for dy in results:  # unlike x, because a norm's gradient along its own input is 0
+            values = bench.tiled((dy.size,), blocks[0][::-1].copy())
+            dy.data.copy_from_device_async(values.data, dy.nbytes)
+        return [*given, *results, bench.cupy.empty_like(given[0])]
+
+    sets, count = [arrays()], len(case.arrays)
+    unread = sets[0][count - case.unread : count] if backward else []
+    moved = sum(array.nbytes for array in sets[0]) - sum(array.nbytes for array in unread)
+    return sets + [arrays() for _ in range(bench.rotation(moved) - 1)], moved
 
 
-def _moved(*arrays: Array) -> int:
-    return sum(array.nbytes for array in arrays)
+def race_fused(
+    bench: Bench,
+    case: fusions.Case,
+    backward: bool,
+    vary: Callable[[dict[str, Maker]], dict[str, Maker]] = dict,
+) -> Row:
+    """One pass of a case. `vary` may turn its usual contenders into others."""
+    sets, moved = _fused_sets(bench, case, backward)
+    if backward:
+        # torch's gradients are sums of products, each of which it rounds to 16 bits.
+        makers, slack, floor = contenders.fused_gradients(bench, case), 5, FLOOR
+    else:
+        makers = contenders.fused(bench, case, len(sets[0]) - len(case.arrays))
+        # A value that is near a tie may round to the next float8, an eighth away.
+        slack = 5 if sets[0][-1].dtype.itemsize == 1 else 1
+        floor = 1e-6 if case.op is ca.softmax else FLOOR  # most of its results are tiny
+    timed = bench.race(vary(makers), sets, moved, slack, floor)
+    return {"op": case.name, "dtype": sets[0][0].dtype.name, **timed}
 
 
 def fused(bench: Bench) -> Iterator[Row]:
-    for case in bench.fusions:
-        arrays = _fused_arrays(bench, case)
-        # A value that is near a tie may round to the next float8, an eighth away.
-        slack = 5 if arrays[-1].dtype.itemsize == 1 else 1
-        floor = 1e-6 if case.op is ca.softmax else FLOOR  # most of its results are tiny
-        timed = bench.race(contenders.fused(bench, case), [arrays], _moved(*arrays), slack, floor)
-        yield {"op": case.name, "dtype": arrays[0].dtype.name, **timed}
+    return (race_fused(bench, case, backward=False) for case in bench.fusions)
 
 
 def fused_gradients(bench: Bench) -> Iterator[Row]:
-    for case in filter(lambda case: case.wrt, bench.fusions):
-        *given, y = _fused_arrays(bench, case)
-        y.data.copy_from_device_async(given[0].data, y.nbytes)  # as dy
-        arrays = [*given, y, bench.cupy.empty_like(given[0])]
-        moved = _moved(given[0], *arrays[-2:])
-        # torch's gradients are sums of products, each of which it rounds to 16 bits.
-        timed = bench.race(contenders.fused_gradients(bench, case), [arrays], moved, 5)
-        yield {"op": case.name, "dtype": y.dtype.name, **timed}
-
-
-def against_torch_compile(bench: Bench) -> Iterator[Row]:
-    """Only the common activations, because each row costs torch seconds of compiling."""
-    names = [name for name in workloads.COMMON if name in bench.names and "torch" in bench.peers]
-    for dtype in bench.dtypes:
-        sets = _large(bench, 2, dtype)
-        for name in names:
-            timed = bench.race(contenders.compiled_forward(bench, name), sets, 2 * bench.bytes)
-            yield {"op": name, "dtype": dtype.name, **timed}
+    return (race_fused(bench, case, backward=True) for case in bench.fusions if case.wrt)

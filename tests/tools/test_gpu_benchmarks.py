@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import shutil
 import subprocess
@@ -12,11 +13,12 @@ import pytest
 
 import cudnn_act as ca
 from benchmarks import fusions, workloads
-from benchmarks.gpu import contenders
+from benchmarks.gpu import contenders, timings, tuning
 from benchmarks.gpu.bench import Bench, sample
 from benchmarks.peers import as_tensor
 from benchmarks.timing import agrees
-from testkit.helpers import python
+from cudnn_act.backends.cuda.backend import BACKEND
+from testkit.helpers import backward_recipe, python
 
 pytestmark = pytest.mark.report
 
@@ -35,7 +37,9 @@ def bench(machine):
 def on_cpu(need):
     """What the contenders ask of a bench, for host arrays."""
     need("torch")
-    return types.SimpleNamespace(peers={"torch"}, tensor=as_tensor, torch_compiler="aot_eager")
+    return types.SimpleNamespace(
+        peers={"torch", "torch.compile"}, tensor=as_tensor, torch_compiler="aot_eager"
+    )
 
 
 def assert_agrees_to_the_end(tensor, want):
@@ -136,7 +140,7 @@ def test_torch_compile_takes_each_common_activation_whole(on_cpu):
     x = sample(999, FLOAT32)
     for name in workloads.COMMON:
         op, rest = workloads.ours(name)
-        compiled = contenders.compiled_forward(on_cpu, name)["torch.compile"](x, x)
+        compiled = contenders.forward(on_cpu, name, FLOAT32)["torch.compile"](x, x)
         assert_agrees_to_the_end(compiled(), op(x, *rest))
 
 
@@ -159,11 +163,55 @@ def test_torchs_fused_peers_compute_our_values_and_gradients(on_cpu, case):
     on_cpu.cupy, blocks = np, fusions.samples(case, Bench.dtypes[-1])
     pairs = zip(case.arrays, blocks, strict=True)
     arrays = [each.made(1, functools.partial(np.resize, block)) for each, block in pairs]
-    y = case.op(*arrays)
-    dy = np.resize(arrays[0].ravel("K"), y.shape)
-    races = [(contenders.fused(on_cpu, case), [np.empty_like(y)], 5 if y.itemsize == 1 else 1)]
+    ys = contenders.as_tuple(case.op(*arrays))
+    dys = [np.resize(arrays[0].ravel("K")[::-1], y.shape) for y in ys]
+    outs, slack = list(map(np.empty_like, ys)), 5 if ys[0].itemsize == 1 else 1
+    races = [(contenders.fused(on_cpu, case, len(ys)), outs, slack)]
     if case.wrt:
-        races += [(contenders.fused_gradients(on_cpu, case), [dy, np.empty_like(arrays[0])], 5)]
+        races += [(contenders.fused_gradients(on_cpu, case), [*dys, np.empty_like(arrays[0])], 5)]
     for makers, more, slack in races:
         ours, theirs = (makers[who](*arrays, *more)() for who in ("ours", "torch"))
         assert agrees(theirs.detach().float().numpy(), ours.astype(np.float32), slack).all()
+
+
+CASES = {case.name: case for case in Bench.fusions}
+
+
+@pytest.mark.simulated
+def test_a_case_of_a_models_size_rotates_and_counts_each_array_that_it_must_move(bench):
+    case, row = CASES["add and rms_norm of 4096x768"]._replace(batch=2), 768 * 2
+    bench.l2_bytes = 10 * row
+    for backward, arrays in (False, 4), (True, 5):
+        sets, moved = timings._fused_sets(bench, case, backward)
+        assert moved == (2 * arrays + 1) * row
+        assert len({each[0].data.ptr for each in sets}) * moved >= 4 * bench.l2_bytes
+
+
+def test_the_sweeps_have_every_parameter_of_the_row_kernels():
+    fields = BACKEND.tuning._fields
+    swept = {field for *_, choices in tuning.ROW_SWEEPS for field in choices}
+    assert swept == set(fields[fields.index("shared_block") :])
+
+
+@pytest.mark.parametrize(("name", "backward", "choices"), tuning.ROW_SWEEPS)
+def test_each_choice_in_a_sweep_gives_another_kernel_or_grid(name, backward, choices):
+    case, dtype = CASES[name], Bench.dtypes[-1]
+    batch = case.batch or Bench.bytes // (math.prod(case.arrays[0].shape[1:]) * dtype.itemsize)
+    arrays = [each.made(batch, lambda shape: np.empty(shape, dtype)) for each in case.arrays]
+    values = case.op._definition.arguments(tuple(arrays), {})
+
+    def launches(**changes):
+        with tuning.tuned(case.op, **changes):
+            if backward:
+                recipe = backward_recipe(case.op, arrays[0], values, case.wrt, "cuda")
+            else:
+                recipe = case.op._operation.recipe(values, None, "cuda")
+            return tuple((BACKEND.source(step.task), step.task.parts) for step in recipe.commands)
+
+    seen = [launches()]
+    for field, numbers in choices.items():
+        for number in numbers:
+            found = launches(**{field: number})
+            assert found not in seen, f"{field}={number}"
+            seen.append(found)
+    assert launches() == seen[0]

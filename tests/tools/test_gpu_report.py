@@ -1,7 +1,7 @@
 """`make gpu-report`, `make gpu-publish` and `--require-gpu`, where there is no GPU."""
 
-import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,9 +11,9 @@ import time
 import pytest
 
 from testkit.helpers import ROOT
-from tools.gpu_report import publish, record, sections, suites
+from tools.gpu_report import process, publish, record, sections, suites
 from tools.gpu_report.process import Setting
-from tools.gpu_report.stages import STAGES
+from tools.gpu_report.stages import COMMANDS, STAGES
 from tools.gpu_report.summary import summary
 
 pytestmark = pytest.mark.report
@@ -67,61 +67,79 @@ def test_a_report_that_cannot_start_writes_nothing(tmp_path, options, complaint)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_process_that_hangs_is_cut_short_and_its_output_kept(tmp_path):
+def test_each_command_ends_within_ten_minutes_and_all_three_within_25():
+    beside_the_stages = 5 + process.GRACE  # Python's start, and the wait for a process that hangs
+    seconds = [beside_the_stages + sum(STAGES[n].limit for n in c) for c in COMMANDS.values()]
+    assert len(seconds) == 3
+    assert max(seconds) < 600
+    assert sum(seconds) < 1500
+    assert [*(name for names in COMMANDS.values() for name in names), "exhaustive"] == list(STAGES)
+
+
+def test_the_manual_has_each_command_and_each_stages_limit():
+    manual = (ROOT / "docs/testing.md").read_text("utf-8")
+    assert re.findall(r"-m tools.gpu_report (\w+) +--out=report/", manual) == list(COMMANDS)
+    commands = {name: f"`{word}`" for word, names in COMMANDS.items() for name in names}
+    want = [(commands.get(name, "None"), name, str(stage.limit)) for name, stage in STAGES.items()]
+    assert re.findall(r"^\| (\S+) \| `(\w+)` \| (\d+) \|", manual, re.MULTILINE) == want
+
+
+def test_a_process_that_ignores_the_interrupt_is_killed_and_its_output_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "GRACE", 0.1)
     hang = "trap '' INT; echo so far; sleep 999"
     ended = Setting(True, tmp_path, time.monotonic() + 2).run(["sh", "-c", hang])
     assert ended.cut_short
     assert "so far" in ended.output
 
 
-FATES = """
-    import os, signal, pytest
-
-    @pytest.fixture
-    def spoiled():
-        yield
-        raise OSError("in teardown")
-
-    def test_passes(): pass
-    def test_fails(): assert 1 == 2
-    def test_fails_late(spoiled): pass
-    def test_skips(): pytest.skip("no such thing")
-    def test_stops(): os.kill(os.getpid(), signal.{})
-    def test_comes_after(): pass
-"""
-
-
-def fates(setting, source, *arguments):
+def run_tests(setting, source, *arguments):
+    """The stage's problems, and the names of the tests with each outcome."""
     (setting.scratch / "test_it.py").write_text(textwrap.dedent(source))
     arguments = [f"--rootdir={setting.scratch}", *arguments, str(setting.scratch)]
     result = suites.run_pytest("it", setting, arguments)
-    found = result["tests"]["it"].items()
-    return result, {
-        name.rpartition(":")[2]: (fate, tests[name]) for fate, tests in found for name in tests
-    }
+    return result["problems"], {fate: list(tests) for fate, tests in result["tests"]["it"].items()}
 
 
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
-def test_each_collected_test_has_one_fate(setting, stop):
-    (setting.scratch / "test_broken.py").write_text("import no_such_module")
-    result, found = fates(setting, FATES.format(stop))
-    assert {name: (fate, text.partition("\n")[0]) for name, (fate, text) in found.items()} == {
-        "test_broken.py": ("failed", "ModuleNotFoundError: No module named 'no_such_module'"),
-        "test_passes": ("passed", ""),
-        "test_fails": ("failed", "assert 1 == 2"),
-        "test_fails_late": ("failed", "OSError: in teardown"),
-        "test_skips": ("skipped", "no such thing"),
-        "test_stops": ("unfinished", "interrupted"),
-        "test_comes_after": ("unfinished", "never started"),
-    }
-    assert "2 unfinished: test_it.py::test_stops" in result["problems"][0]
+def test_a_run_of_pytest_that_is_out_of_time_keeps_its_results(tmp_path, monkeypatch):
+    source = """
+        import pathlib, signal, time, pytest
+
+        def test_passes(): pass
+        def test_fails(): assert 1 == 2
+        def test_skips(): pytest.skip("no such thing")
+        def test_hangs():
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+            pathlib.Path(__file__).with_name("hanging").touch()
+            time.sleep(999)
+    """
+    ends_within = process._ends_within
+
+    def once_it_hangs(child, seconds):  # so that a slow machine does not decide the outcome
+        while child.poll() is None and not (tmp_path / "hanging").exists():
+            time.sleep(0.05)
+        return ends_within(child, seconds)
+
+    monkeypatch.setattr(process, "_ends_within", once_it_hangs)
+    (tmp_path / "test_broken.py").write_text("import no_such_module")
+    problems, found = run_tests(Setting(True, tmp_path, time.monotonic()), source)
+    assert problems[0].startswith("it: out of time")
+    assert problems[1:] == [
+        "test_broken: ModuleNotFoundError: No module named 'no_such_module'",
+        "test_it.test_fails: assert 1 == 2",
+    ]
+    assert (found["passed"], found["skipped"]) == (["test_it.test_passes"], ["test_it.test_skips"])
 
 
 def test_a_fault_on_the_gpu_fails_only_the_test_that_caused_it(setting, need):
     need("xdist")
+    (setting.scratch / "conftest.py").write_text(
+        f"import runpy\nhooks = runpy.run_path({str(ROOT / 'conftest.py')!r})\n"
+        "pytest_runtest_logreport = hooks['pytest_runtest_logreport']"
+    )
     source = """
-        import sys, unittest.mock
+        import sys, unittest.mock, pytest
 
+        @pytest.mark.gpu
         def test_faults():
             cupy = sys.modules["cupy"] = unittest.mock.Mock()
             cupy.cuda.runtime.deviceSynchronize.side_effect = RuntimeError("illegal address")
@@ -130,16 +148,9 @@ def test_a_fault_on_the_gpu_fails_only_the_test_that_caused_it(setting, need):
         def test_comes_after():
             assert "cupy" not in sys.modules
     """
-    _, found = fates(setting, source, "-n", "1", "--dist=load", "--maxschedchunk=1")
-    assert found["test_faults"][1].startswith("RuntimeError: illegal address")
-    assert found["test_comes_after"] == ("passed", "")
-
-
-def test_the_tests_of_an_assumption_go_first(setting):
-    test = "import pytest\n@pytest.mark.assumption\ndef test_assumption(): pass"
-    (setting.scratch / "test_later.py").write_text(test)
-    _, found = fates(setting, FATES.format("SIGKILL"))
-    assert found["test_assumption"] == ("passed", "")
+    problems, found = run_tests(setting, source, "-n", "1", "--dist=load", "--maxschedchunk=1")
+    assert problems == ["test_it.test_faults: RuntimeError: illegal address"]
+    assert found["passed"] == ["test_it.test_comes_after"]
 
 
 @pytest.mark.parametrize(
@@ -262,6 +273,12 @@ def as_if_real(report, folder, card="Test Card 9000", **stages):
     return folder
 
 
+def rehearse(folder, word, **variables):
+    """The limits are a GPU machine's, and this one is small and runs other tests too."""
+    options = "--simulate", "--limit=1000", f"--out={folder}"
+    return run(sys.executable, "-m", "tools.gpu_report", word, *options, **variables)
+
+
 def pages(docs):
     return [(docs / name).read_text() for name in ("benchmarks.md", "numerics.md")]
 
@@ -275,27 +292,41 @@ def test_a_rehearsal_without_the_optional_packages_runs_merges_and_publishes(
     (tmp_path / "sitecustomize.py").write_text(HIDE)
     hidden = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
     assert run(sys.executable, "-c", "import platformdirs", **hidden).returncode
-    path = tmp_path / "out" / record.FILE_NAME
-    done = make_report(path.parent, "SIMULATE=1", "LIMIT=3000", **hidden)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(": ok (") == len(STAGES)
-    assert "opencl: skipped" in done.stdout
-    assert len(done.stdout) < 12_000
-    report = json.loads(path.read_text())
-    assert report["simulated"] is True
-    assert list(report["stages"]) == list(STAGES)
-    relu = report["stages"]["timings"]["rows"]["gradients"][0]
-    assert relu["seconds"].keys() == {"ours", "torch", "cuDNN", "copy"}
+    printed, files = {}, [tmp_path / word / record.FILE_NAME for word in COMMANDS]
+    for (word, names), path in zip(COMMANDS.items(), files, strict=True):
+        done = rehearse(path.parent, word, **hidden)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert re.findall(r"== (\w+): ok", done.stdout) == list(names)
+        assert len(done.stdout) < 12_000
+        printed[word] = done.stdout
+    fallback = "celu", "selu", "hardsigmoid", "thresholded_relu"
+    for line in (
+        "opencl: skipped",
+        "cuda works: .*rows",
+        "torch works: .*a compiled region",
+        *(f"descriptors, {mode} float32: .* of a copy" for mode in ("relu", "tanh", "elu")),
+        *(f"fallback_kernels, {op} float32: .* of a copy" for op in fallback),
+        *(f"layer_norm .* {way} float16: .* of a copy" for way in ("forward", "backward")),
+        r"training, \d+ regions fused: .* of torch's speed",
+    ):
+        assert re.search(line, printed["first"]), line
+    assert "least_share=2" in printed["third"]
 
-    record.write({**report, "stages": {**report["stages"], "cudnn": {"problems": ["old"]}}}, path)
-    again = make_report(path.parent, "SIMULATE=1", "STAGES=cudnn exhaustive", "LIMIT=150", **hidden)
-    assert 'No time was left for: STAGES="exhaustive"' in again.stdout
+    third = record.read(path)
+    assert third["simulated"] is True
+    third["stages"]["exhaustive"] = {"problems": ["old"]}
+    record.write(third, path)
+    assert rehearse(path.parent, "exhaustive", **hidden).returncode == 0
     merged = record.read(path)["stages"]
-    assert merged["cudnn"]["rows"] == report["stages"]["cudnn"]["rows"]
-    assert merged["timings"] == report["stages"]["timings"]
+    assert merged["exhaustive"]["tests"]["exhaustive"]["passed"]
+    assert merged["tuning"] == third["stages"]["tuning"]
+    reports = list(map(record.read, files))
+    report, timings = reports[0], reports[1]["stages"]["timings"]
+    assert timings["rows"]["gradients"][0]["seconds"].keys() == {"ours", "torch", "cuDNN", "copy"}
 
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    before, real = pages(docs), as_if_real(report, tmp_path / "real")
+    before = pages(docs)
+    real, *others = (as_if_real(each, tmp_path / f"real{n}") for n, each in enumerate(reports))
     for paths, complaint in [
         ([path], "simulated device"),
         ([real, path], "simulated device"),
@@ -307,19 +338,23 @@ def test_a_rehearsal_without_the_optional_packages_runs_merges_and_publishes(
             publish.main([*map(str, paths), f"--docs={docs}"])
     assert pages(docs) == before
 
-    timings = report["stages"]["timings"]
+    publish.main([str(real), f"--docs={docs}"])
+    benchmarks, _ = pages(docs)
+    assert all(f"| {case}" in benchmarks for case in ("`selu`", "Llama MLPs training"))
+    assert not re.search("No figure here|Nothing has been measured", benchmarks)
+
     relu, gelu = timings["rows"]["activations"]
     relu.update(bytes=2e9, seconds={"ours": 1e-3, "copy": 9e-4, "torch": 1.5e-3, "cuDNN": 8e-4})
     gelu.update(op="disputed", errors={"torch": "WrongResultError: 1 of 9"})
     rerun = as_if_real(report, tmp_path / "rerun", timings={**timings, "problems": ["torch"]})
-    publish.main([str(real), str(rerun), f"--docs={docs}"])
+    publish.main([*map(str, [real, *others, rerun]), f"--docs={docs}"])
     benchmarks, numerics = pages(docs)
     assert "| `relu` | 2,000 GB/s, 90%; cuDNN **0.80**; torch 1.50 |" in benchmarks
     assert "`disputed`" not in benchmarks
     assert "Some cases failed" in benchmarks
-    assert all(f"| {case}" in benchmarks for case in ("`swiglu to float8`", "Llama MLPs training"))
+    assert all(f"| {case}" in benchmarks for case in ("`swiglu to float8`", "GPT-2 MLPs training"))
     held = float(benchmarks.partition("### A training step")[2].partition("| Llama | ")[2][:4])
     assert 0.4 < held < 0.9
     assert "| Which of x and y backward reads |" in numerics
-    assert (benchmarks.count("Test Card 9000"), numerics.count("Test Card 9000")) == (7, 2)
+    assert (benchmarks.count("Test Card 9000"), numerics.count("Test Card 9000")) == (6, 2)
     assert "has not run on" not in benchmarks + numerics

@@ -1,4 +1,4 @@
-"""Run everything that needs a GPU, or the named stages: `make gpu-report OUT=folder`.
+"""Run one of the report's three commands, or the named stages.
 
 It installs nothing and uses no network. Each stage has processes and a time limit of its own, so a
 crash or a hang costs only that stage. The stages are merged into the folder's report as they end.
@@ -6,17 +6,19 @@ crash or a hang costs only that stage. The stages are merged into the folder's r
 
 import argparse
 import datetime
+import itertools
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from testkit.rigs import real_gpus
 from tools.gpu_report import record, sections, smoke
-from tools.gpu_report.process import GRACE, Setting
+from tools.gpu_report.process import Setting
 from tools.gpu_report.record import Report
-from tools.gpu_report.stages import STAGES
+from tools.gpu_report.stages import COMMANDS, STAGES
 from tools.gpu_report.summary import summary
 
 #: Characters for all summaries together, since a remote machine may return only the end of a log.
@@ -39,56 +41,56 @@ def _describe_machine(setting: Setting) -> Report:
     }
 
 
-def _run(names: Sequence[str], path: Path, simulated: bool, seconds: float, scratch: Path) -> int:
-    end = time.monotonic() + seconds - GRACE
-    report = _describe_machine(Setting(simulated, scratch, time.monotonic() + 60))
+def _run(limits: Mapping[str, float], path: Path, simulated: bool, scratch: Path) -> int:
+    # Deadlines count from the start, so a stage that ends early leaves its time to the next.
+    start = time.monotonic()
+    deadlines = [start + seconds for seconds in itertools.accumulate(limits.values())]
+    report = _describe_machine(Setting(simulated, scratch, deadlines[0]))
     if path.exists():
         report = record.merge(record.read(path), report)
     path.parent.mkdir(parents=True, exist_ok=True)
     versions = ", ".join(map(" ".join, report["machine"].get("versions", {}).items()))
     print(report.get("warning", report["card"]), versions, sep="\n", flush=True)
-    room, failed, left_out = ROOM, [], []
-    for done, name in enumerate(names):
-        stage, start = STAGES[name], time.monotonic()
-        # Starting a stage that has no chance to finish would only waste time on the GPU.
-        if done and end - start < stage.limit / 2:
-            left_out.append(name)
-            continue
-        # A rehearsal shares a small machine with other tests, so only the total limits it.
-        limit = seconds if simulated else stage.limit
-        result = stage.run(Setting(simulated, scratch, min(start + limit, end)))
+    room, failed = ROOM, []
+    for done, (name, deadline) in enumerate(zip(limits, deadlines, strict=True)):
+        start = time.monotonic()
+        result = STAGES[name].run(Setting(simulated, scratch, deadline))
         result["seconds"] = round(time.monotonic() - start, 1)
         result["date"] = datetime.date.today().isoformat()
         report["stages"][name] = result
         record.write(report, path)
-        text = summary(name, result, min(room, 2 * room // (len(names) - done + 1)))
+        text = summary(name, result, min(room, 2 * room // (len(limits) - done + 1)))
         print(text, flush=True)
         room -= len(text)
         failed += [name] * bool(result["problems"])
     print(f"Wrote {path}{' (simulated)' * simulated}")
-    for title, stages in (("Failed", failed), ("No time was left for", left_out)):
-        if stages:
-            print(f'{title}: STAGES="{" ".join(stages)}"')
-    return int(bool(failed or left_out))
+    if failed:
+        print("Failed:", *failed)
+    return int(bool(failed))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    choices = ", ".join([*COMMANDS, *STAGES])
+    parser = argparse.ArgumentParser(prog="python3 -m tools.gpu_report", description=__doc__)
     parser.add_argument("--out", help=f"the folder for {record.FILE_NAME}")
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
+    parser.add_argument("words", nargs="*", default=["first"], metavar="STAGE", help=choices)
     parser.add_argument("--simulate", action="store_true", help="rehearse on the simulated device")
-    parser.add_argument("--limit", type=float, default=560, help="seconds for the whole command")
+    parser.add_argument("--limit", type=float, help="seconds for each stage, in place of its own")
     arguments = parser.parse_args(argv)
     if not arguments.out:
-        parser.error("name a folder for the report: make gpu-report OUT=folder")
-    if unknown := [name for name in arguments.stages if name not in STAGES]:
-        parser.error(f"no stage is named {', '.join(unknown)}; choose from {', '.join(STAGES)}")
+        parser.error("name a folder for the report with --out=folder, or OUT=folder for make")
+    names = [name for word in arguments.words for name in COMMANDS.get(word, [word])]
+    if unknown := [name for name in names if name not in STAGES]:
+        parser.error(f"no stage is named {', '.join(unknown)}; choose from {choices}")
     if not (arguments.simulate or real_gpus()):
-        parser.error("there is no NVIDIA GPU; add SIMULATE=1 to rehearse on the simulated device")
-    names, path = arguments.stages or list(STAGES), Path(arguments.out, record.FILE_NAME)
+        parser.error("there is no NVIDIA GPU; rehearse with --simulate, or SIMULATE=1 for make")
+    limits = {name: arguments.limit or STAGES[name].limit for name in names}
+    path = Path(arguments.out, record.FILE_NAME)
+    # A shell's background job ignores interrupts, and its stages' processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
-            return _run(names, path, arguments.simulate, arguments.limit, Path(scratch))
+            return _run(limits, path, arguments.simulate, Path(scratch))
         except ValueError as error:
             sys.exit(str(error))
 

@@ -1,6 +1,7 @@
 """The figures that the summaries and the published tables take from a timed row."""
 
 from benchmarks.gpu.bench import Row, WrongResultError
+from tools.bench_page import ratio, times
 
 
 def timed(rows: list[Row]) -> list[Row]:
@@ -22,3 +23,9 @@ def rate(row: Row, who: str = "ours") -> float:
 def peers(row: Row) -> list[str]:
     """The fastest first."""
     return sorted(row["seconds"].keys() - {"ours", "copy"}, key=row["seconds"].get)
+
+
+def speeds(row: Row) -> str:
+    """Our GB/s, our speed as a share of a copy's, and our speed against each peer."""
+    against = "".join(f"; {who} {times(ratio(row, who))}" for who in sorted(peers(row)))
+    return f"{rate(row):,.0f} GB/s, {ratio(row, 'copy'):.0%}{against}"

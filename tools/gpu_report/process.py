@@ -1,20 +1,23 @@
-"""Running a stage's processes under a time limit, and the log through which they report."""
+"""Running a stage's processes under a time limit."""
 
 import contextlib
 import dataclasses
-import json
 import os
 import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-#: Seconds between the interrupt and the kill.
-GRACE = 3
+#: Seconds between the interrupt and the kill. pytest-xdist waits 10 for a worker that hangs, and
+#: only then does pytest write its results.
+GRACE = 15
+#: Under the first, a test fails for a missing library. Under the second, each process would
+#: compile torch's Python anew.
+_UNSET = ("CI", "PYTHONDONTWRITEBYTECODE")
 
 
 class Ended(NamedTuple):
@@ -40,9 +43,9 @@ class Setting:
         return Path(name)
 
     def run(self, command: Sequence[str | Path], **variables: str) -> Ended:
-        """Run in the checkout. At the deadline it is interrupted, so that it says where it was."""
+        """Run in the checkout. At the deadline it is interrupted, so that it can still report."""
         environment = {
-            **{name: value for name, value in os.environ.items() if name != "CI"},
+            **{name: value for name, value in os.environ.items() if name not in _UNSET},
             # The simulator's stand-in images must never reach the user's own cache.
             "CUDNN_ACT_CACHE_DIR": str(self.scratch),
             "HF_HUB_OFFLINE": "1",
@@ -76,15 +79,3 @@ def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
 def _signal(process: subprocess.Popen[bytes], number: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, number)
-
-
-def append(log: Path, *event: object) -> None:
-    """Add one line at once, so that it survives a crash."""
-    with log.open("a") as file:
-        print(json.dumps(event), file=file)
-
-
-def events(log: Path) -> Iterator[list[Any]]:
-    for line in log.read_text().splitlines():
-        with contextlib.suppress(ValueError):  # the last line of a process that was killed
-            yield json.loads(line)

@@ -11,23 +11,26 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.gpu.bench import Row
-from tools.bench_page import FOOTPRINT, microseconds, ratio, share, times
+from tools.bench_page import FOOTPRINT, against, microseconds, share
 from tools.documents import DOCS, replace_section, table
 from tools.gpu_report import record
-from tools.gpu_report.figures import peers, rate, undisputed
+from tools.gpu_report.figures import rate, speeds, undisputed
 from tools.gpu_report.record import Report, Result
 from tools.gpu_report.sections import label
 
 TITLES = {
+    "descriptors": "Descriptors through cuDNN",
+    "fallback_kernels": "The fallback kernels",
+    "norm": "A norm",
     "activations": "Activations",
     "gradients": "Gradients",
     "channels": "Channel ops",
     "sizes": "Sizes, in elements",
     "fused": "Fused ops",
     "fused_gradients": "Gradients of fused ops",
-    "against_torch_compile": "Activations against torch.compile",
 }
-_TORCHS = ("torch", "torch.compile")
+_PROGRAMS = {"training_step": "A compiled training step", "programs": "Whole programs"}
+_TORCHS = {"torch": "Against eager mode", "torch.compile": "Against Inductor"}
 _VERSIONS = ("cupy", "nvidia-cudnn", "torch")
 
 
@@ -40,13 +43,6 @@ def _origin(report: Report, result: Result) -> str:
     return text
 
 
-def _cell(row: Row | None) -> str:
-    if row is None:
-        return ""
-    against = "".join(f"; {who} {times(ratio(row, who))}" for who in sorted(peers(row)))
-    return f"{rate(row):,.0f} GB/s, {ratio(row, 'copy'):.0%}{against}"
-
-
 def _timed_table(rows: list[Row]) -> str:
     """A line for each case and a column for each dtype."""
     cases: dict[str, dict[str, Row]] = {}
@@ -54,9 +50,18 @@ def _timed_table(rows: list[Row]) -> str:
         cases.setdefault(f"`{row['op']}` {row.get('shape', '')}".strip(), {})[row["dtype"]] = row
     dtypes = list(dict.fromkeys(row["dtype"] for row in rows))
     lines = [
-        [case, *(_cell(found.get(dtype)) for dtype in dtypes)] for case, found in cases.items()
+        [case, *(speeds(found[d]) if d in found else "" for d in dtypes)]
+        for case, found in cases.items()
     ]
     return table(["Case", *dtypes], lines)
+
+
+def _programs_table(rows: list[Row]) -> str:
+    peers = [who for who in _TORCHS if who in rows[0]["seconds"]]
+    lines = [
+        [label(row), microseconds(row["seconds"]["ours"]), *against(row, *peers)] for row in rows
+    ]
+    return table(["Program", "µs", *map(_TORCHS.get, peers)], lines)
 
 
 def _timings(report: Report, result: Result) -> Iterator[str]:
@@ -68,19 +73,12 @@ def _timings(report: Report, result: Result) -> Iterator[str]:
     for section, title in TITLES.items():
         if rows := undisputed(sections.get(section, [])):
             yield from (f"### {title}", _timed_table(rows))
+    for section, title in _PROGRAMS.items():
+        if rows := [r for r in sections.get(section, []) if "seconds" in r and "errors" not in r]:
+            yield from (f"### {title}", _programs_table(rows))
     for row in sections.get("call_cost", ()):
         lines = [[who, microseconds(seconds)] for who, seconds in row["seconds"].items()]
         yield from ("### The host's time for a call", table(["`elu` on 64 elements", "µs"], lines))
-
-
-def _programs(report: Report, result: Result) -> Iterator[str]:
-    lines = [
-        [label(row), microseconds(row["seconds"]["ours"]), *(times(ratio(row, p)) for p in _TORCHS)]
-        for row in result["rows"]["programs"]
-        if "seconds" in row
-    ]
-    yield from (_origin(report, result), "### Whole programs")
-    yield table(["Program", "µs", "Against eager mode", "Against Inductor"], lines)
 
 
 def _footprints(report: Report, result: Result) -> Iterator[str]:
@@ -88,10 +86,6 @@ def _footprints(report: Report, result: Result) -> Iterator[str]:
     yield from (_origin(report, result), "### A training step, as shares of eager mode's")
     lines = [[label(row), *(share(row, "ours", what) for what in FOOTPRINT)] for row in rows]
     yield table(["Model", *FOOTPRINT.values()], lines)
-
-
-def _headline(report: Report, result: Result) -> Iterator[str]:
-    yield f"[On a GPU](#on-a-gpu) has the figures of one {report['card']}. The rest are a CPU's."
 
 
 def _cudnn(report: Report, result: Result) -> Iterator[str]:
@@ -125,13 +119,11 @@ def _equality(report: Report, result: Result) -> Iterator[str]:
 
 #: The page, the name of the marked part, the stage that it shows, and its paragraphs.
 PARTS: list[tuple[str, str, str, Callable[[Report, Result], Iterator[str]]]] = [
-    ("benchmarks.md", "gpu_headline", "timings", _headline),
-    ("benchmarks.md", "gpu_timings", "timings", _timings),
-    ("benchmarks.md", "gpu_programs", "programs", _programs),
+    ("benchmarks.md", "gpu_overview", "overview", _timings),
+    ("benchmarks.md", "gpu_programs", "programs", _timings),
     ("benchmarks.md", "gpu_training", "training", _footprints),
+    ("benchmarks.md", "gpu_timings", "timings", _timings),
     ("benchmarks.md", "gpu_fused", "fused", _timings),
-    ("benchmarks.md", "gpu_gradients", "gradients", _timings),
-    ("benchmarks.md", "gpu_compiled", "compiled", _timings),
     ("numerics.md", "gpu_cudnn", "cudnn", _cudnn),
     ("numerics.md", "gpu_equality", "exhaustive", _equality),
 ]
@@ -153,6 +145,10 @@ def publish(paths: Sequence[Path], docs: Path) -> list[str]:
     if not texts:
         stages = ", ".join(dict.fromkeys(stage for _, _, stage, _ in PARTS))
         raise ValueError(f"there is nothing to publish; run one of the stages {stages}")
+    if any(page == "benchmarks.md" for page, _ in texts):
+        texts["benchmarks.md", "gpu_headline"] = (
+            f"[On a GPU](#on-a-gpu) has the figures of one {report['card']}. The rest are a CPU's."
+        )
     for (page, part), text in texts.items():
         replace_section(docs.absolute() / page, part, text)
     return [f"{page}: {part}" for page, part in texts]

@@ -5,17 +5,18 @@ section that fails, and a new one takes the remaining sections.
 """
 
 import concurrent.futures
+import contextlib
+import json
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from benchmarks.gpu.bench import Bench, Row, describe
-from tools.gpu_report.process import Setting, append, events
+from benchmarks.gpu.bench import Row, Section, describe
+from tools.gpu_report.process import Setting
 from tools.gpu_report.record import Result
-
-Section = Callable[[Bench], Iterable[Row]]
 
 
 def label(row: Row) -> str:
@@ -45,7 +46,7 @@ def _run_group(sections: Sequence[Section], setting: Setting) -> Result:
         log, error = setting.new_file(), ""
         command = [sys.executable, "-m", __name__, log, f"benchmarks.gpu.{kind}", *waiting.values()]
         ended = setting.run(command)
-        for event, name, content in events(log):
+        for event, name, content in _events(log):
             if event == "row":
                 result["rows"].setdefault(name, []).append(content)
             elif event == "done":
@@ -70,6 +71,18 @@ def _run_group(sections: Sequence[Section], setting: Setting) -> Result:
     return result
 
 
+def _append(log: Path, *event: object) -> None:
+    """Add one line at once, so that it survives a crash."""
+    with log.open("a") as file:
+        print(json.dumps(event), file=file)
+
+
+def _events(log: Path) -> Iterator[list[Any]]:
+    for line in log.read_text().splitlines():
+        with contextlib.suppress(ValueError):  # the last line of a process that was killed
+            yield json.loads(line)
+
+
 def _work(log: Path, kind: str, sections: Sequence[str]) -> int:
     name = sections[0].partition(":")[2]
     try:
@@ -77,11 +90,11 @@ def _work(log: Path, kind: str, sections: Sequence[str]) -> int:
             for section in map(pkgutil.resolve_name, sections):
                 name = section.__name__
                 for row in section(bench):
-                    append(log, "row", name, row)
+                    _append(log, "row", name, row)
                 bench.verify()
-                append(log, "done", name, None)
+                _append(log, "done", name, None)
     except Exception as error:
-        append(log, "error", name, f"{describe(error)}\n{traceback.format_exc()}")
+        _append(log, "error", name, f"{describe(error)}\n{traceback.format_exc()}")
         return 1
     return 0
 

@@ -1,4 +1,4 @@
-"""The first stage: each backend's main job once, and a call on a torch and a JAX array."""
+"""The first stage: each backend's main job once, a compiled region, and a call on a JAX array."""
 
 import functools
 import importlib.util
@@ -8,11 +8,11 @@ import numpy as np
 
 import cudnn_act as ca
 from benchmarks.gpu.bench import Bench, Row, describe, sample
-from benchmarks.gpu.contenders import NATIVE
+from benchmarks.gpu.contenders import FALLBACK, NATIVE
+from benchmarks.gpu.programs import fused_regions
 from cudnn_act.cli import info
 from testkit import oracle, rigs
 
-FALLBACK = ("celu", "selu", "hardsigmoid", "thresholded_relu")
 X, DY = (sample(4 * 6 * 35, np.dtype(np.float32), seed).reshape(4, 6, 35) for seed in (0, 1))
 
 
@@ -56,11 +56,23 @@ def _sums(rig: rigs.Rig) -> None:
     _compare("the gradient of the weights", total, (DY.astype(np.float64) * X).sum((0, 2)))
 
 
+def _rows(rig: rigs.Rig) -> None:
+    """Rows of 840 elements, so that several warps share each on a GPU."""
+    x, dy, w = np.stack([X.ravel(), DY.ravel()]), np.stack([DY.ravel(), X.ravel()]), DY.ravel()
+    scale = 1 / np.sqrt(np.mean(x.astype(np.float64) ** 2, -1, keepdims=True) + 1e-6)
+    unit, slope = x * scale, dy * w
+    _compare("rms_norm", rig.run(ca.rms_norm, x, w), unit * w)
+    dx, dw = rig.run(ca.rms_norm.backward, dy, x, w, wrt=("x", "weight"))
+    _compare("its gradient", dx, scale * (slope - unit * np.mean(slope * unit, -1, keepdims=True)))
+    _compare("the gradient of its weight", dw, (dy * unit).sum(0))
+
+
 def _jobs(rig: rigs.Rig, backend: str, modes: Sequence[str]) -> Iterator[Row]:
     for mode in modes:
         yield _attempt(mode, functools.partial(_descriptor, rig, backend, mode))
     if backend != "cudnn":
         yield _attempt("sums", functools.partial(_sums, rig))
+        yield _attempt("rows", functools.partial(_rows, rig))
 
 
 def cudnn(bench: Bench) -> Iterator[Row]:
@@ -93,8 +105,27 @@ def torch(bench: Bench) -> Iterator[Row]:
         _compare("forward", y.detach().cpu().numpy(), oracle.value(mode, X))
         _compare("backward", x.grad.cpu().numpy(), DY * oracle.slope(mode, X))
 
+    def compiled_region() -> None:
+        import torch
+
+        import cudnn_act.torch as cat
+
+        def function(x: torch.Tensor) -> torch.Tensor:
+            return torch.nn.functional.layer_norm(x.tanh() + x, x.shape[-1:]).sigmoid() * x
+
+        # The backend leaves a small tensor to torch.
+        x, dy = torch.randn(2, 16 * bench.hidden, bench.hidden, device=bench.torch_device)
+        with fused_regions() as regions:
+            ours = torch.compile(function, backend=cat.backend)(x.requires_grad_())
+        if not regions:
+            raise ValueError("the backend fused nothing")
+        both = [(y.detach(), *torch.autograd.grad(y, x, dy)) for y in (ours, function(x))]
+        for what, got, want in zip(("forward", "backward"), *both, strict=True):
+            _compare(what, got.cpu().numpy(), want.cpu().numpy())
+
     if "torch" in bench.peers:
         yield from (_attempt(mode, functools.partial(train, mode)) for mode in ("tanh", "celu"))
+        yield _attempt("a compiled region", compiled_region)
     else:
         yield {"skipped": "not installed"}
 

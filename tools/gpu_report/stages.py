@@ -1,46 +1,56 @@
-"""The stages, in the order in which they run: what the others rest on comes first."""
+"""The stages, and the three commands that run them. What the others rest on comes first."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from benchmarks.gpu import programs, timings
+from benchmarks.gpu import overview, programs, timings, tuning
+from benchmarks.gpu.bench import Section
 from tools.gpu_report import probes, sections, smoke, suites
 from tools.gpu_report.process import Setting
 from tools.gpu_report.record import Result
 
 
 class Stage(NamedTuple):
-    #: The seconds after which it is cut short.
+    #: The seconds after which it is cut short. It also gets what the stages before it left over.
     limit: int
     run: Callable[[Setting], Result]
 
 
-def _of(*groups: Sequence[sections.Section]) -> Callable[[Setting], Result]:
+def _of(*groups: Sequence[Section]) -> Callable[[Setting], Result]:
     return functools.partial(sections.run, groups)
 
 
 _SMOKE = ([smoke.cudnn], [smoke.cuda, smoke.cpu, smoke.opencl], [smoke.torch], [smoke.jax])
+_OVERVIEW = (overview.descriptors, overview.fallback_kernels, overview.norm, overview.training_step)
 _PROBES = (
     *(probes.largest_errors, probes.special_values, probes.backward_inputs, probes.coefficients),
     *(probes.blending, probes.capture, probes.other_modes, probes.bfloat16, probes.ranks),
 )
 _TIMINGS = (
-    *(timings.compile_ahead, timings.bandwidth, timings.activations, timings.gradients),
+    *(timings.compile_activations, timings.bandwidth, timings.activations, timings.gradients),
     *(timings.call_cost, timings.channels, timings.sizes),
 )
 
 STAGES = {
-    "smoke": Stage(50, _of(*_SMOKE)),
-    "cudnn": Stage(60, _of(_PROBES)),
-    "tests": Stage(300, suites.tests),
-    "timings": Stage(240, _of(_TIMINGS)),
-    "tuning": Stage(60, _of([timings.tuning])),
-    "sanitizer": Stage(150, suites.sanitizer),
-    "programs": Stage(240, _of([programs.programs])),
-    "training": Stage(120, _of([programs.footprints])),
-    "fused": Stage(400, _of([timings.fused])),
-    "gradients": Stage(400, _of([timings.fused_gradients])),
-    "compiled": Stage(240, _of([timings.against_torch_compile])),
+    "smoke": Stage(80, _of(*_SMOKE)),
+    "overview": Stage(130, _of(_OVERVIEW)),
+    "cudnn": Stage(30, _of(_PROBES)),
+    "assumptions": Stage(100, suites.assumptions),
+    "compiler": Stage(100, suites.compiler),
+    "tests": Stage(120, suites.tests),
+    "timings": Stage(160, _of(_TIMINGS)),
+    "fused": Stage(280, _of([timings.compile_fusions, timings.fused_gradients, timings.fused])),
+    "tuning": Stage(100, _of([tuning.row_tuning, tuning.elementwise_tuning])),
+    "programs": Stage(150, _of([programs.programs])),
+    "training": Stage(90, _of([programs.footprints])),
+    "sanitizer": Stage(90, suites.sanitizer),
     "exhaustive": Stage(400, suites.exhaustive),
+}
+
+#: Each command ends within 10 minutes, and all three within 25. `exhaustive` only runs by name.
+COMMANDS = {
+    "first": ("smoke", "overview", "cudnn", "assumptions", "compiler", "tests"),
+    "second": ("timings", "fused"),
+    "third": ("tuning", "programs", "training", "sanitizer"),
 }

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterator
 
 from benchmarks.gpu.bench import Row
-from tools.bench_page import FOOTPRINT, ratio, share
-from tools.gpu_report.figures import peers, rate, timed
+from tools.bench_page import FOOTPRINT, milliseconds, ratio, share
+from tools.gpu_report.figures import peers, rate, speeds, timed
 from tools.gpu_report.record import Result
 from tools.gpu_report.sections import label
 
@@ -73,6 +73,11 @@ def _spread(title: str, ratios: list[tuple[float, Row]]) -> str:
     return f"{title}: median {statistics.median(v for v, _ in ratios):.2f}, least {least}"
 
 
+def _each(section: str, rows: list[Row]) -> Iterator[str]:
+    for row in timed(rows):
+        yield f"{section}, {label(row)}: {speeds(row).replace('%', '% of a copy').replace('*', '')}"
+
+
 def _bandwidth(section: str, rows: list[Row]) -> Iterator[str]:
     yield ", ".join(f"{who} {rate(rows[0], who):,.0f} GB/s" for who in rows[0]["seconds"])
 
@@ -105,7 +110,9 @@ def _special_values(section: str, rows: list[Row]) -> Iterator[str]:
 def _programs(section: str, rows: list[Row]) -> Iterator[str]:
     for row in rows:
         if "seconds" in row:
-            yield f"{label(row)}: " + ", ".join(f"{ratio(row, p):.2f} of {p}" for p in peers(row))
+            against = ", ".join(f"{ratio(row, p):.2f} of {p}'s speed" for p in peers(row))
+            ours = milliseconds(row["seconds"]["ours"])
+            yield f"{label(row)}, {row['regions']} regions fused: {ours} ms, {against}"
         elif "skipped" in row:
             yield row["skipped"]
 
@@ -120,11 +127,16 @@ def _footprints(section: str, rows: list[Row]) -> Iterator[str]:
 
 
 _SPECIAL = {
+    "descriptors": _each,
+    "fallback_kernels": _each,
+    "norm": _each,
+    "training_step": _programs,
     "footprints": _footprints,
     "programs": _programs,
     "bandwidth": _bandwidth,
     "call_cost": _call_cost,
-    "tuning": _tuning,
+    "row_tuning": _tuning,
+    "elementwise_tuning": _tuning,
     "largest_errors": _largest_errors,
     "special_values": _special_values,
 }
