@@ -23,7 +23,7 @@ class Rehearsal(Bench):
     dtypes = (np.dtype(np.float16),)
     planes = ((8, 7, 7),)
     fusions = tuple(case._replace(batch=0) for case in Bench.fusions if case.name in _FUSIONS)
-    hidden = 64
+    hidden = 48
     models, batch = ("Llama",), 1
     rounds = workers = 1
     torch_device, torch_compiler = "cpu", "eager"

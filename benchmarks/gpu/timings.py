@@ -37,6 +37,8 @@ def _images(
 def _compile(kind: type[Bench], sections: Sequence[Section], share: slice) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other cores have workers of their own
     with kind() as bench:
+        if bench.simulated:  # where torch compiles nothing, and takes long to import
+            bench.peers.clear()
         own = bench.but(rounds=0, names=bench.names[share], fusions=bench.fusions[share])
         for section in sections:
             for _ in section(own):

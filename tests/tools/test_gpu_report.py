@@ -1,5 +1,6 @@
 """`make gpu-report`, `make gpu-publish` and `--require-gpu`, where there is no GPU."""
 
+import concurrent.futures
 import os
 import re
 import shutil
@@ -181,7 +182,8 @@ def test_the_sanitizers_log_decides_its_stage(setting, log, verdict):
     assert verdict in summary("sanitizer", {**result, "seconds": 0}, 1000)
 
 
-#: A pytest plugin that keeps the source of each kernel that the simulated device loads.
+#: A pytest plugin that keeps the source of each kernel that the simulated device loads, in a
+#: file named after the last marker that the run selects by.
 KEEP_SOURCES = """
 import pathlib, pytest
 
@@ -189,7 +191,7 @@ import pathlib, pytest
 def pytest_configure(config):
     from testkit.simulator import kernels
 
-    (tool,) = {"memcheck", "racecheck"} & set(config.getoption("-m").split())
+    tool = config.getoption("-m").split()[-1]
     build = kernels.build
 
     def keeping(source, *rest, **named):
@@ -201,18 +203,13 @@ def pytest_configure(config):
 """
 
 
-@pytest.mark.simulated
-def test_the_sanitizer_watches_every_skeleton(setting, monkeypatch):
+def assert_the_sanitizer_watched_every_skeleton(folder):
     """A rehearsal runs a part of the real selection, so what it reaches is reached on a GPU."""
-    (setting.scratch / "keep_sources.py").write_text(KEEP_SOURCES)
-    monkeypatch.setenv("PYTHONPATH", str(setting.scratch), prepend=os.pathsep)
-    monkeypatch.setenv("PYTEST_PLUGINS", "keep_sources")
-    assert suites.sanitizer(setting)["problems"] == []
     skeletons = {p.name: p.read_text() for p in (ROOT / "cudnn_act/backends/cuda").glob("*.cu")}
     sharing = {name for name, text in skeletons.items() if "__shared__" in text}
     assert sharing >= {"summing.cu", "tiled.cu"}
     for tool, wanted in ("memcheck", set(skeletons)), ("racecheck", sharing):
-        sources = (setting.scratch / tool).read_text().split("\0")
+        sources = (folder / tool).read_text().split("\0")
         assert {name for name in wanted if any(skeletons[name] in s for s in sources)} == wanted
         tiled = [source for source in sources if skeletons["tiled.cu"] in source]
         assert {"SKINNY = true" in source for source in tiled} == {True, False}
@@ -276,7 +273,8 @@ def as_if_real(report, folder, card="Test Card 9000", **stages):
 def rehearse(folder, word, **variables):
     """The limits are a GPU machine's, and this one is small and runs other tests too."""
     options = "--simulate", "--limit=1000", f"--out={folder}"
-    return run(sys.executable, "-m", "tools.gpu_report", word, *options, **variables)
+    command = sys.executable, "-m", "tools.gpu_report", word, *options
+    return run(*command, OMP_NUM_THREADS="1", **variables)
 
 
 def pages(docs):
@@ -290,11 +288,14 @@ def test_a_rehearsal_without_the_optional_packages_runs_merges_and_publishes(
     """One test, because everything here needs the rehearsal, which takes a minute."""
     need("torch")
     (tmp_path / "sitecustomize.py").write_text(HIDE)
+    (tmp_path / "keep_sources.py").write_text(KEEP_SOURCES)
     hidden = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
     assert run(sys.executable, "-c", "import platformdirs", **hidden).returncode
     printed, files = {}, [tmp_path / word / record.FILE_NAME for word in COMMANDS]
-    for (word, names), path in zip(COMMANDS.items(), files, strict=True):
-        done = rehearse(path.parent, word, **hidden)
+    hidden["PYTEST_PLUGINS"] = "keep_sources"
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        runs = pool.map(lambda word: rehearse(tmp_path / word, word, **hidden), COMMANDS)
+    for (word, names), done in zip(COMMANDS.items(), runs, strict=True):
         assert done.returncode == 0, done.stdout + done.stderr
         assert re.findall(r"== (\w+): ok", done.stdout) == list(names)
         assert len(done.stdout) < 12_000
@@ -311,7 +312,9 @@ def test_a_rehearsal_without_the_optional_packages_runs_merges_and_publishes(
     ):
         assert re.search(line, printed["first"]), line
     assert "least_share=2" in printed["third"]
+    assert_the_sanitizer_watched_every_skeleton(tmp_path)
 
+    path = files[-1]
     third = record.read(path)
     assert third["simulated"] is True
     third["stages"]["exhaustive"] = {"problems": ["old"]}
