@@ -15,6 +15,7 @@ from torch.nn import functional as F  # noqa: F401, N812
 
 from cudnn_act.arrays import torch_tensors
 from cudnn_act.arrays.torch_internals import PRIVATE
+from cudnn_act.errors import shown
 from cudnn_act.op import Op, operation_of
 from cudnn_act.ops.define import FROM_RESULT, definition_of
 from cudnn_act.torch import tensors
@@ -179,7 +180,7 @@ class FromResult(nn.Module):
 
     def _save(self, saves: str) -> None:
         if saves not in ("input", "output"):
-            raise ValueError(f"saves must be 'input' or 'output', got {saves!r}")
+            raise ValueError(f"saves must be 'input' or 'output', got {shown(saves)}")
         if saves == "output" and (reason := self._why_not_output()):
             raise ValueError(
                 f"saves='output' needs {reason}, or the result does not tell the slope"
@@ -204,5 +205,5 @@ class FromResult(nn.Module):
         return None
 
     def extra_repr(self) -> str:
-        shown = super().extra_repr(), "saves='output'" * (self.saves == "output")
-        return ", ".join(filter(None, shown))
+        parts = super().extra_repr(), "saves='output'" * (self.saves == "output")
+        return ", ".join(filter(None, parts))

@@ -137,6 +137,26 @@ def test_a_checkpointed_llama_has_the_regions_that_it_has_without(torch, need, f
     assert sum("rotate" in message for message in plain) == 2
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("way", ["whole", "layer by layer"])
+def test_a_checkpointed_llama_is_right_and_is_fused_layer_by_layer(
+    torch, need, fast, caplog, way, reentrant
+):
+    model, given = architecture(torch, need("transformers"), "llama")
+    model.double().train().activation_checkpointing_enable({"use_reentrant": reentrant})
+
+    def gradients():
+        model.zero_grad()
+        model(given).last_hidden_state.sin().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    want = gradients()
+    for module in [model] if way == "whole" else model.layers:
+        module.compile(backend="cudnn_act")
+    torch.testing.assert_close(gradients(), want, rtol=1e-5, atol=1e-6)  # its norms are float32
+    assert any("silu, mul" in message for message in fused(caplog)) == (way != "whole")
+
+
 def test_a_pretrained_model_generates_the_same_tokens(torch, twins, need, download, caplog):
     files = "config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"
     download("distilbert/distilgpt2", *files)
