@@ -40,10 +40,12 @@ def assert_same_bits(got, want):
 def backward_recipe(op, dy, args, wrt, backend, out=None):
     """How a gradient would run, as `explain` has it for a result."""
     operation, outs = op._operation, out or [None] * len(wrt)
-    arguments = Arguments(
-        "", operation.names, args, [("dy", dy), ("y", None), *(("out", o) for o in outs)]
+    dys = dy if isinstance(dy, tuple) else (dy,)
+    added = [*(("dy", each) for each in dys), ("y", None), *(("out", o) for o in outs)]
+    request = Request(backend, None, dys is dy, wrt, dry=True)
+    return operation._cache.find(
+        plan_backward, request, Arguments("", operation.names, args, added)
     )
-    return operation._cache.find(plan_backward, Request(backend, wrt=wrt, dry=True), arguments)
 
 
 def python(code, *, check=True, timeout=300, **environment):

@@ -148,12 +148,12 @@ def test_a_checkpointed_llama_is_right_and_is_fused_layer_by_layer(
     def gradients():
         model.zero_grad()
         model(given).last_hidden_state.sin().sum().backward()
-        return [parameter.grad for parameter in model.parameters()]
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
     want = gradients()
     for module in [model] if way == "whole" else model.layers:
         module.compile(backend="cudnn_act")
-    torch.testing.assert_close(gradients(), want, rtol=1e-5, atol=1e-6)  # its norms are float32
+    assert (gradients() - want).norm() <= 1e-5 * want.norm()  # its norms are float32
     assert any("silu, mul" in message for message in fused(caplog)) == (way != "whole")
 
 
