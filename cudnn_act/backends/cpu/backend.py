@@ -13,8 +13,8 @@ from cudnn_act.backends.cpu import jit, row_job, threads
 from cudnn_act.backends.cpu.job import Image, Tiling
 from cudnn_act.backends.cpu.kernel import Signature, frame, print_kernel
 from cudnn_act.backends.cpu.launcher import Launcher, fits_on_stack, launcher
+from cudnn_act.backends.cpu.row_job import RowSignature
 from cudnn_act.backends.cpu.row_kernel import print_row_kernel
-from cudnn_act.backends.cpu.row_printer import RowSignature
 from cudnn_act.backends.interleaving import paired_up
 from cudnn_act.backends.layout import Layout
 from cudnn_act.formula.precision import DOUBLE

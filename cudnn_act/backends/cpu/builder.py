@@ -10,16 +10,16 @@ import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
-Operand: TypeAlias = "Word | int"
+WordLike: TypeAlias = "Word | int"
 T = TypeVar("T")
 
 
-def _arithmetic(opcode: str) -> Callable[[Word, Operand], Word]:
+def _arithmetic(opcode: str) -> Callable[[Word, WordLike], Word]:
     return lambda self, other: self.function.value(f"{opcode} i64 {self}, {other}")
 
 
-def _comparison(predicate: str) -> Callable[[Word, Operand], Word]:
-    def compare(self: Word, other: Operand) -> Word:
+def _comparison(predicate: str) -> Callable[[Word, WordLike], Word]:
+    def compare(self: Word, other: WordLike) -> Word:
         bit = self.function.value(f"icmp {predicate} i64 {self}, {other}")
         return self.function.value(f"zext i1 {bit} to i64")
 
@@ -50,7 +50,7 @@ class Word:
     def store(self, value: object, type: str = "i64") -> None:
         self.function.emit(f"store {type} {value}, {self.pointer}, align 1")
 
-    def atomic(self, operation: str, value: Operand) -> Word:
+    def atomic(self, operation: str, value: WordLike) -> Word:
         """Change the word at this address in one ordered step, and give what it held before."""
         return self.function.value(f"atomicrmw {operation} {self.pointer}, i64 {value} acq_rel")
 
@@ -58,11 +58,11 @@ class Word:
         """Load a word that other threads change."""
         return self.function.value(f"load atomic i64, {self.pointer} monotonic, align 8")
 
-    def __getitem__(self, index: Operand) -> Word:
+    def __getitem__(self, index: WordLike) -> Word:
         """The word at ``index`` of the array at this address."""
         return (self + index * 8).load()
 
-    def __setitem__(self, index: Operand, value: Operand) -> None:
+    def __setitem__(self, index: WordLike, value: WordLike) -> None:
         (self + index * 8).store(value)
 
 
@@ -98,7 +98,7 @@ class Record:
         offset: int = getattr(self._layout, name).offset
         return self.address + offset
 
-    def set(self, **fields: Operand) -> None:
+    def set(self, **fields: WordLike) -> None:
         for name, value in fields.items():
             self.at(name).store(value)
 
@@ -112,7 +112,7 @@ class Record:
 
 @contextlib.contextmanager
 def records(
-    layout: type[ctypes.Structure], table: Word, start: Operand, stop: Operand
+    layout: type[ctypes.Structure], table: Word, start: WordLike, stop: WordLike
 ) -> Iterator[tuple[Word, Record]]:
     """A loop over part of a table, with each entry's index."""
     with table.function.loop(start, stop) as n:
@@ -161,11 +161,11 @@ class Function:
     def variable(self, initial: object, type: str = "i64") -> Variable:
         return Variable(self, initial, type)
 
-    def stack(self, size: Operand) -> Word:
+    def stack(self, size: WordLike) -> Word:
         """``size`` bytes that last until the function returns."""
         return self.value(f"ptrtoint ptr {self.value(f'alloca i8, i64 {size}, align 64')} to i64")
 
-    def call(self, callee: str | Word, *args: Operand, returns: str = "i64") -> Word:
+    def call(self, callee: str | Word, *args: WordLike, returns: str = "i64") -> Word:
         target = f"@{callee}" if isinstance(callee, str) else callee.pointer.removeprefix("ptr ")
         text = f"call {returns} {target}({', '.join(f'i64 {arg}' for arg in args)})"
         if returns != "void":
@@ -173,7 +173,7 @@ class Function:
         self.emit(text)
         return Word(self, "poison")
 
-    def call_int(self, callee: str | Word, *args: Operand) -> Word:
+    def call_int(self, callee: str | Word, *args: WordLike) -> Word:
         """Call a C function that returns an ``int``."""
         return self.value(f"sext i32 {self.call(callee, *args, returns='i32')} to i64")
 
@@ -183,13 +183,13 @@ class Function:
             return self.value(f"ptrtoint ptr @{thing} to i64")
         return Word(self, str(ctypes.addressof(thing)))
 
-    def choose(self, condition: Word, a: Operand, b: Operand) -> Word:
+    def choose(self, condition: Word, a: WordLike, b: WordLike) -> Word:
         return self.value(f"select i1 {self._bit(condition)}, i64 {a}, i64 {b}")
 
-    def least(self, a: Word, b: Operand) -> Word:
+    def least(self, a: Word, b: WordLike) -> Word:
         return self.choose(a < b, a, b)
 
-    def leave(self, result: Operand = 0) -> None:
+    def leave(self, result: WordLike = 0) -> None:
         self.emit(f"ret i64 {result}")
         self.emit(f"dead{len(self.lines)}:")
 
@@ -212,7 +212,7 @@ class Function:
         self.emit(f"br label %test{n}\ndone{n}:")
 
     @contextlib.contextmanager
-    def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Word]:
+    def loop(self, start: WordLike, stop: WordLike, step: int = 1) -> Iterator[Word]:
         counter = self.variable(start)
         with self.repeat(lambda: counter.get() < stop):
             index = counter.get()

@@ -5,11 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from cudnn_act.backends.cpu.jit import Target
 from cudnn_act.backends.cpu.vectors import Emitter, Vector
 from cudnn_act.formula.primitives import SHORTCUTS, Kind
 from cudnn_act.formula.program import Instruction, Program
 
+#: A *chain* is a program's instructions for one vector. A polynomial's steps wait for each other,
+#: so this many chains are interleaved to keep the processor busy.
+CHAINS = 4
+#: A program of about this many instructions runs as one chain. It has enough independent work of
+#: its own, and several copies would take long to compile.
+LONG_PROGRAM = 400
 #: The most instructions that are reordered, and the cycles of those that take more than one.
 _SCHEDULED = 100
 _LATENCY = {"add": 3, "sub": 3, "mul": 3, "fma": 4, "div": 11, "quotient": 11, "reciprocal": 11}
@@ -44,19 +49,9 @@ def in_order(program: Program) -> Sequence[int]:
 
 
 class Evaluator(Emitter):
-    """Emits into a function that has the address of the uniforms in ``%uniforms``."""
+    """Emits whole programs, into a function that has the uniforms' address in ``%uniforms``."""
 
-    def __init__(self, target: Target, width: int) -> None:
-        super().__init__(target, width)
-        self._target = target
-        self._globals: dict[str, str] = {}
-
-    def _declarations(self) -> str:
-        """What has to follow the module's functions."""
-        notes = ["!0 = !{i32 1}", '!1 = !{!"branch_weights", i32 1, i32 9999}\n']
-        return "\n".join([*self._globals.values(), self._target.attributes, *notes])
-
-    def _invariants(self, program: Program) -> dict[int, Vector]:
+    def invariants(self, program: Program) -> dict[int, Vector]:
         """The constants and the uniforms, by their positions."""
         return {
             position: self._invariant(instruction)
@@ -64,7 +59,7 @@ class Evaluator(Emitter):
             if instruction.op in ("const", "uniform")
         }
 
-    def _evaluate(
+    def evaluate(
         self,
         program: Program,
         fixed: Mapping[int, Vector],
@@ -84,14 +79,9 @@ class Evaluator(Emitter):
                 function = op.removeprefix("library_")
                 values[position] = self._if_needed(function, needed, otherwise, rest)
             else:
-                results = [self._apply(op, [values[a][c] for a in args]) for c in range(chains)]
+                results = [self.apply(op, [values[a][c] for a in args]) for c in range(chains)]
                 values[position] = self._interleaved(results) if op == "fma" else results
         return [values[position] for position in program.outputs]
-
-    def _fetch(self, pointer: str) -> None:
-        """Ask for a cache line that will soon be needed."""
-        self._globals["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
-        self._lines.append(f"  call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
 
     def _interleaved(self, vectors: list[Vector]) -> list[Vector]:
         """Keep the chains interleaved, with an empty instruction that takes and gives them all.
@@ -104,87 +94,85 @@ class Evaluator(Emitter):
         types = "{" + ", ".join(vector.type for vector in vectors) + "}"
         constraints = ",".join(["=v"] * len(vectors) + [str(n) for n in range(len(vectors))])
         operands = ", ".join(map(str, vectors))
-        tied = self._name(f'call {types} asm "", "{constraints}"({operands}) nounwind memory(none)')
+        tied = self.name(f'call {types} asm "", "{constraints}"({operands}) nounwind memory(none)')
         return [
-            self._emit(self._real, f"extractvalue {types} {tied}, {n}") for n in range(len(vectors))
+            self.emit(self.real, f"extractvalue {types} {tied}, {n}") for n in range(len(vectors))
         ]
 
     def _call(self, function: str, args: Sequence[Vector]) -> Vector:
-        return self._emit(
-            self._real, f"call {args[0].type} {function}({', '.join(map(str, args))})"
-        )
+        return self.emit(self.real, f"call {args[0].type} {function}({', '.join(map(str, args))})")
 
     def _invariant(self, instruction: Instruction) -> Vector:
         if instruction.op == "const":
-            bits = self._splat(self._bits, instruction.attr)
+            bits = self.splat(self.bits, instruction.attr)
         else:
-            at = self._name(f"getelementptr {self._bits}, ptr %uniforms, i64 {instruction.attr}")
-            word = self._name(f"load {self._bits}, ptr {at}, align 1")
-            bits = self._broadcast(self._bits, word)
+            at = self.name(f"getelementptr {self.bits}, ptr %uniforms, i64 {instruction.attr}")
+            word = self.name(f"load {self.bits}, ptr {at}, align 1")
+            bits = self.broadcast(self.bits, word)
         if instruction.kind is Kind.TRUTH:
-            return self._binary("icmp ne", bits, 0)
+            return self.binary("icmp ne", bits, 0)
         if instruction.kind is Kind.BITS:
             return bits
         if instruction.op == "const":
             return Vector(
-                self._real, f"bitcast ({bits} to <{self._lanes} x {self._real}>)", self._lanes
+                self.real, f"bitcast ({bits} to <{self.lanes} x {self.real}>)", self.lanes
             )
-        return self._cast("bitcast", bits, self._real)
+        return self.cast("bitcast", bits, self.real)
 
-    def _apply(self, op: str, args: Sequence[Vector]) -> Vector:
+    def apply(self, op: str, args: Sequence[Vector]) -> Vector:
         first = args[0]
         if op in _ARITHMETIC:
-            return self._binary(_ARITHMETIC[op], *args)
+            return self.binary(_ARITHMETIC[op], *args)
         if op in _INTRINSICS:
-            name = f"@llvm.{_INTRINSICS[op]}.v{self._lanes}f{self._width}"
-            self._globals[name] = f"declare {first.type} {name}({', '.join(a.type for a in args)})"
+            name = f"@llvm.{_INTRINSICS[op]}.v{self.lanes}f{self.width}"
+            self.declare(f"declare {first.type} {name}({', '.join(a.type for a in args)})")
             return self._call(name, args)
         if op in SHORTCUTS:
             return args[-1]
         if op in ("at_least", "at_most"):  # the pattern that becomes one max or min on x86
-            beyond = self._binary("fcmp olt" if op == "at_least" else "fcmp ogt", *args)
-            return self._select(beyond, args[1], first)
+            beyond = self.binary("fcmp olt" if op == "at_least" else "fcmp ogt", *args)
+            return self.select(beyond, args[1], first)
         if op in ("to_bits", "from_bits"):
-            return self._cast("bitcast", first, self._bits if op == "to_bits" else self._real)
+            return self.cast("bitcast", first, self.bits if op == "to_bits" else self.real)
         if op == "reciprocal":
-            return self._binary("fdiv", self._splat(self._real, "1.0"), first)
+            return self.binary("fdiv", self.splat(self.real, "1.0"), first)
         if op == "select":
-            return self._select(*args)
+            return self.select(*args)
         if op == "not":
-            return self._binary("xor", first, "true")
+            return self.binary("xor", first, "true")
         assert op == "neg", op
-        return self._emit(self._real, f"fneg {first}")
+        return self.emit(self.real, f"fneg {first}")
 
     def _if_needed(
         self, function: str, needed: list[Vector], otherwise: list[Vector], args: list[list[Vector]]
     ) -> list[Vector]:
         """Call the C library, off the main path, if any lane of any chain needs it."""
-        add, n = self._lines.append, len(self._lines)
-        any_lane = functools.reduce(functools.partial(self._binary, "or"), needed)
-        mask = self._name(f"bitcast {any_lane} to i{self._lanes}")
-        rare = self._name(f"icmp ne i{self._lanes} {mask}, 0")
+        add, n = self.lines.append, len(self.lines)
+        any_lane = functools.reduce(functools.partial(self.binary, "or"), needed)
+        mask = self.name(f"bitcast {any_lane} to i{self.lanes}")
+        rare = self.name(f"icmp ne i{self.lanes} {mask}, 0")
         add(f"  br label %ask{n}\nask{n}:")
         add(f"  br i1 {rare}, label %slow{n}, label %join{n}, !prof !1")
         add(f"slow{n}:")
         slow = [
-            self._select(condition, self._call(self._lane_by_lane(function, own), own), usual)
+            self.select(condition, self._call(self._lane_by_lane(function, own), own), usual)
             for condition, usual, *own in zip(needed, otherwise, *args, strict=True)
         ]
         add(f"  br label %join{n}\njoin{n}:")
         return [
-            self._emit(self._real, f"phi {a.type} [ {a.name}, %ask{n} ], [ {b.name}, %slow{n} ]")
+            self.emit(self.real, f"phi {a.type} [ {a.name}, %ask{n} ], [ {b.name}, %slow{n} ]")
             for a, b in zip(otherwise, slow, strict=True)
         ]
 
     def _lane_by_lane(self, op: str, args: Sequence[Vector]) -> str:
         """Define a vector function that calls the C library for each lane."""
-        real, vector, count = self._real, args[0].type, range(len(args))
+        real, vector, count = self.real, args[0].type, range(len(args))
         scalar = f"@{op}f" if real == "float" else f"@{op}"
         lines = [f"declare {real} {scalar}({', '.join(real for _ in count)}) nounwind"]
         parameters = ", ".join(f"{vector} %x{n}" for n in count)
         lines.append(f"define internal {vector} @each.{op}({parameters}) #0 {{")
         result = "poison"
-        for lane in range(self._lanes):
+        for lane in range(self.lanes):
             lines += [f"  %x{n}.{lane} = extractelement {vector} %x{n}, i64 {lane}" for n in count]
             operands = ", ".join(f"{real} %x{n}.{lane}" for n in count)
             lines.append(f"  %y{lane} = call {real} {scalar}({operands})")
@@ -192,5 +180,5 @@ class Evaluator(Emitter):
                 f"  %r{lane} = insertelement {vector} {result}, {real} %y{lane}, i64 {lane}"
             )
             result = f"%r{lane}"
-        self._globals[op] = "\n".join([*lines, f"  ret {vector} {result}", "}"])
+        self.declare("\n".join([*lines, f"  ret {vector} {result}", "}"]))
         return f"@each.{op}"

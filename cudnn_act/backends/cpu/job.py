@@ -44,7 +44,7 @@ _COLUMNS, _TRANSPOSED_BYTES = 7 * MAX_STEP, 56 * 1024
 #: Sums are dealt out to about this many items, whatever the thread count, so their bits repeat.
 SUM_ITEMS = 64
 
-Word = ctypes.c_int64
+_PerAxis = ctypes.c_int64 * TILE_RANK
 
 
 class Array(ctypes.Structure):
@@ -52,11 +52,11 @@ class Array(ctypes.Structure):
 
     _fields_ = (
         *words("slot offset size staged buffer"),
-        ("strides", Word * TILE_RANK),
-        ("extents", Word * TILE_RANK),  # those of the buffer
-        ("windows", Word),  # the address of a broadcast input's table, or 0
-        ("transposer", Word),  # the address of the code that stages a skinny operand, or 0
-        ("outer_strides", Word),  # the address of one stride per outer axis
+        ("strides", _PerAxis),
+        ("extents", _PerAxis),  # those of the buffer
+        *words("windows"),  # the address of a broadcast input's table, or 0
+        *words("transposer"),  # the address of the code that stages a skinny operand, or 0
+        *words("outer_strides"),  # the address of one stride per outer axis
         # For sums: the kernel that narrows totals, their size, and the bytes between parts.
         *words("narrow total_size part_stride"),
     )
@@ -76,10 +76,10 @@ class Job(ctypes.Structure):
         *words("arrays inputs first_sum operands scratch totals"),
         *words("items parts group_tiles part_tiles"),
         *words("outer_rank outer_shape by_rows"),
-        ("extents", Word * TILE_RANK),
-        ("cut_by", Word * TILE_RANK),  # the outer axis that cuts each axis of a tile, or -1
-        ("lengths", Word * TILE_RANK),  # before that cut
-        ("total_steps", Word * TILE_RANK),  # elements between totals along each axis; 0 if summed
+        ("extents", _PerAxis),
+        ("cut_by", _PerAxis),  # the outer axis that cuts each axis of a tile, or -1
+        ("lengths", _PerAxis),  # before that cut
+        ("total_steps", _PerAxis),  # elements between totals along each axis; 0 if summed
     )
 
 
@@ -261,7 +261,7 @@ class Tiling:
             )
             lists += [operand.strides[a] * n for a, n in zip(self.outer, self.steps, strict=True)]
             if staged:
-                scratch += _room(math.prod(extents) * size)
+                scratch += whole_lines(math.prod(extents) * size) + SLACK
         summed, axes = layout.summed[cut:], range(cut, len(layout.shape))
         kept = [1 if gone else n for n, gone in zip(self.extents, summed, strict=True)]
         total_steps = [0 if gone else math.prod(kept[n + 1 :]) for n, gone in enumerate(summed)]
@@ -276,7 +276,7 @@ class Tiling:
             first_sum=first_sum,
             operands=len(layout.operands),
             totals=scratch,
-            scratch=scratch + (_room(8 * math.prod(kept)) if layout.sums else 0),
+            scratch=scratch + (whole_lines(8 * math.prod(kept)) + SLACK if layout.sums else 0),
             items=self.groups * parts,
             parts=parts,
             group_tiles=self.group_tiles,
@@ -292,5 +292,6 @@ class Tiling:
         return image._replace(words=job + image.words + lists)
 
 
-def _room(size: int) -> int:
-    return ceil_div(size, 64) * 64 + SLACK
+def whole_lines(size: int) -> int:
+    """``size`` bytes, rounded up to whole cache lines."""
+    return ceil_div(size, 64) * 64

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudnn_act.backends.cpu.instructions import Evaluator, in_order
+from cudnn_act.backends.cpu.instructions import CHAINS, LONG_PROGRAM, Evaluator, in_order
 from cudnn_act.backends.cpu.jit import Target
 from cudnn_act.backends.cpu.vectors import STORED, Vector
 from cudnn_act.backends.interleaving import elements
@@ -37,8 +37,8 @@ class Signature(NamedTuple):
 
     @property
     def chains(self) -> int:
-        """Vectors per iteration. Polynomials are serial, so several must be in flight."""
-        return 4 if len(self.program.instructions) < 400 else 1
+        """Vectors per iteration."""
+        return CHAINS if len(self.program.instructions) < LONG_PROGRAM else 1
 
     @property
     def by_words(self) -> bool:
@@ -87,15 +87,16 @@ def frame(program: Program, chains: int, target: Target, source: str) -> Frame:
     return Frame((peak * chains + invariants) * vector, source.count("\n") * 2 * vector)
 
 
-class _Printer(Evaluator):
+class _Printer:
     def __init__(self, signature: Signature) -> None:
-        super().__init__(signature.target, signature.program.precision.width)
+        self._emitter = Evaluator(signature.target, signature.program.precision.width)
         self._signature = signature
 
     def module(self) -> str:
         program, inputs, outputs, sums, target, windowed, _ = self._signature
-        add, chains = self._lines.append, self._signature.chains
-        add(f"; {self._signature.chains} vectors of {self._lanes} x {self._real} for {target.cpu}")
+        e, chains = self._emitter, self._signature.chains
+        add = e.lines.append
+        add(f"; {chains} vectors of {e.lanes} x {e.real} for {target.cpu}")
         add("define void @kernel(ptr %arrays, i64 %count, ptr %uniforms, i64 %streaming) #0 {")
         add("entry:")
         operands = len(inputs) + len(outputs) + sums
@@ -103,90 +104,91 @@ class _Printer(Evaluator):
         for name, n in (names | {f"%table{n}": operands + n for n in sorted(windowed)}).items():
             add(f"  {name}.at = getelementptr ptr, ptr %arrays, i64 {n}")
             add(f"  {name} = load ptr, ptr {name}.at")
-        fixed = self._invariants(program)
+        fixed = e.invariants(program)
         add("  %bypass = icmp ne i64 %streaming, 0\n  br label %loop\nloop:")
         add("  %i = phi i64 [ 0, %entry ], [ %next, %latch ]")
-        add(f"  %vector = udiv exact i64 %i, {self._lanes}")
+        add(f"  %vector = udiv exact i64 %i, {e.lanes}")
         self._prefetch()
         sources = elements([self._width_of(n) for n in range(len(inputs))])
-        self._write(self._evaluate(program, fixed, chains, lambda n: self._read(*sources[n])))
+        self._write(e.evaluate(program, fixed, chains, lambda n: self._read(*sources[n])))
         add(f"latch:\n  %next = add nuw i64 %i, {self._signature.step}")
         add("  %more = icmp ult i64 %next, %count\n  br i1 %more, label %loop, label %exit")
         add("exit:\n  ret void\n}\n")
-        return "\n".join([*self._lines, self._declarations()])
+        return "\n".join([*e.lines, e.declarations()])
 
     def _width_of(self, array: int) -> int:
         return 1 + (array in self._signature.interleaved)
 
     def _read(self, array: int, place: int) -> list[Vector]:
+        e = self._emitter
         dtype, chains = self._signature.inputs[array], range(self._signature.chains)
         if array in self._signature.interleaved:
             pairs = (self._load(array, dtype, chain) for chain in chains)
-            lanes = range(place, 2 * self._lanes, 2)
-            return [self._widen(self._shuffle(each, each, lanes), dtype) for each in pairs]
+            lanes = range(place, 2 * e.lanes, 2)
+            return [e.widen(e.shuffle(each, each, lanes), dtype) for each in pairs]
         if not self._signature.by_words:
-            return [self._widen(self._load(array, dtype, chain), dtype) for chain in chains]
+            return [e.widen(self._load(array, dtype, chain), dtype) for chain in chains]
         halves = []
         for chain in chains[::2]:
             at = self._address(array, dtype, chain)
-            words = self._emit("i32", f"load <{self._lanes} x i32>, ptr {at}, align 1")
-            halves += [self._binary("shl", words, 16), self._binary("and", words, -1 << 16)]
-        return [self._cast("bitcast", half, "float") for half in halves]
+            words = e.emit("i32", f"load <{e.lanes} x i32>, ptr {at}, align 1")
+            halves += [e.binary("shl", words, 16), e.binary("and", words, -1 << 16)]
+        return [e.cast("bitcast", half, "float") for half in halves]
 
     def _write(self, results: Sequence[Sequence[Vector]]) -> None:
-        inputs, outputs = self._signature.inputs, self._signature.outputs
+        e, inputs, outputs = self._emitter, self._signature.inputs, self._signature.outputs
         stores = []
         seconds = iter(results[len(outputs) :])
-        alternating = [lane // 2 + lane % 2 * self._lanes for lane in range(2 * self._lanes)]
+        alternating = [lane // 2 + lane % 2 * e.lanes for lane in range(2 * e.lanes)]
         for n, vectors in enumerate(results[: len(outputs) + self._signature.sums], len(inputs)):
             odd = next(seconds) if n in self._signature.interleaved else None
             for chain, vector in enumerate(vectors):
                 if self._signature.by_words:
                     if chain % 2:
                         at = self._address(n, DType.BFLOAT16, chain - 1)
-                        stores.append((self._pair(vectors[chain - 1], vector), at))
+                        stores.append((e.pair(vectors[chain - 1], vector), at))
                 elif n - len(inputs) < len(outputs):
                     dtype = outputs[n - len(inputs)]
-                    value = self._narrow(vector, dtype)
+                    value = e.narrow(vector, dtype)
                     if odd:
-                        value = self._shuffle(value, self._narrow(odd[chain], dtype), alternating)
+                        value = e.shuffle(value, e.narrow(odd[chain], dtype), alternating)
                     stores.append((value, self._address(n, dtype, chain)))
                 else:
-                    term = self._convert(vector, "double")
-                    total = self._binary("fadd", self._load(n, DType.FLOAT64, chain), term)
+                    term = e.convert(vector, "double")
+                    total = e.binary("fadd", self._load(n, DType.FLOAT64, chain), term)
                     address = self._address(n, DType.FLOAT64, chain)
-                    self._lines.append(f"  store {total}, ptr {address}, align 8")
-        self._lines.append("  br i1 %bypass, label %streamed, label %cached")
+                    e.lines.append(f"  store {total}, ptr {address}, align 8")
+        e.lines.append("  br i1 %bypass, label %streamed, label %cached")
         # Allocators align to 16 bytes, so non-temporal stores ask for no more than that.
-        sizes = [dtype.size * self._lanes for dtype in outputs]
+        sizes = [dtype.size * e.lanes for dtype in outputs]
         streamed = "align 16, !nontemporal !0" if min(sizes, default=0) >= 16 else "align 1"
         for label, manner in (("streamed", streamed), ("cached", "align 1")):
-            self._lines.append(f"{label}:")
-            self._lines += [f"  store {value}, ptr {at}, {manner}" for value, at in stores]
-            self._lines.append("  br label %latch")
+            e.lines.append(f"{label}:")
+            e.lines += [f"  store {value}, ptr {at}, {manner}" for value, at in stores]
+            e.lines.append("  br label %latch")
 
     def _address(self, array: int, dtype: DType, chain: int) -> str:
+        e = self._emitter
         element = f"[2 x {STORED[dtype]}]" if self._width_of(array) == 2 else STORED[dtype]
         if array in self._signature.windowed:
-            entry = self._name(
-                f"getelementptr [1 x i16], ptr %table{array}, i64 %vector, i64 {chain}"
-            )
-            offset = self._name(f"zext i16 {self._name(f'load i16, ptr {entry}')} to i64")
-            return self._name(f"getelementptr {element}, ptr %array{array}, i64 {offset}")
-        start = self._name(f"getelementptr {element}, ptr %array{array}, i64 %i")
-        return self._name(f"getelementptr {element}, ptr {start}, i64 {chain * self._lanes}")
+            entry = e.name(f"getelementptr [1 x i16], ptr %table{array}, i64 %vector, i64 {chain}")
+            offset = e.name(f"zext i16 {e.name(f'load i16, ptr {entry}')} to i64")
+            return e.name(f"getelementptr {element}, ptr %array{array}, i64 {offset}")
+        start = e.name(f"getelementptr {element}, ptr %array{array}, i64 %i")
+        return e.name(f"getelementptr {element}, ptr {start}, i64 {chain * e.lanes}")
 
     def _prefetch(self) -> None:
         """While it computes, the processor asks for too little to keep memory busy by itself."""
+        e = self._emitter
         for n, dtype in enumerate(self._signature.inputs):
             if n in self._signature.windowed:
                 continue
             start = self._address(n, dtype, 0)
             for offset in range(0, self._signature.step * dtype.size * self._width_of(n), 64):
                 ahead = BYTES_AHEAD + offset
-                self._fetch(self._name(f"getelementptr i8, ptr {start}, i64 {ahead}"))
+                e.prefetch(e.name(f"getelementptr i8, ptr {start}, i64 {ahead}"))
 
     def _load(self, array: int, dtype: DType, chain: int) -> Vector:
-        at, element = self._address(array, dtype, chain), STORED[dtype]
-        lanes = self._lanes * self._width_of(array)
-        return Vector(element, self._name(f"load <{lanes} x {element}>, ptr {at}, align 1"), lanes)
+        e, at, element = self._emitter, self._address(array, dtype, chain), STORED[dtype]
+        lanes = e.lanes * self._width_of(array)
+        return Vector(element, e.name(f"load <{lanes} x {element}>, ptr {at}, align 1"), lanes)
