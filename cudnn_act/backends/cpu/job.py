@@ -221,16 +221,47 @@ class Tiling:
         self, signature: Signature, parts: int, narrow: Sequence[int], threads: int, **fields: int
     ) -> Image:
         """The job, for at most ``threads`` threads, with the ``fields`` that its kernel decides."""
-        layout, cut = self.layout, self.cut
-        padding = TILE_RANK - len(self.extents)
-        first_sum = len(layout.inputs) + len(layout.outputs)
+        layout = self.layout
         if not layout.sums:
             parts = ceil_div(self.group_tiles, max(ITEM // self.size, 1))
-        starts = [
-            ctypes.sizeof(Job) + n * ctypes.sizeof(Array) for n in range(len(layout.operands) + 1)
-        ]
-        image = Image([], [Job.arrays.offset // 8, Job.outer_shape.offset // 8], [])
-        lists, scratch = list(self.counts), 0
+        arrays, staging = self._arrays(signature, narrow)
+        totals, total_steps = self._totals()
+        axes = range(self.cut, len(layout.shape))
+        job = flatten(
+            Job,
+            **fields,
+            threads=min(threads, self.groups * parts),
+            lanes=signature.lanes,
+            step=signature.step,
+            arrays=_start_of(0),
+            inputs=len(layout.inputs),
+            first_sum=len(layout.inputs) + len(layout.outputs),
+            operands=len(layout.operands),
+            totals=staging,
+            scratch=staging + (whole_lines(8 * totals) + SLACK if layout.sums else 0),
+            items=self.groups * parts,
+            parts=parts,
+            group_tiles=self.group_tiles,
+            part_tiles=ceil_div(self.group_tiles, parts),
+            outer_rank=len(self.outer),
+            outer_shape=_start_of(len(layout.operands)),
+            by_rows=self.by_rows,
+            cut_by=_padded([self.outer.index(a) if a in self.outer else -1 for a in axes], -1),
+            lengths=_padded(layout.shape[self.cut :], 1),
+            extents=_padded(self.extents, 1),
+            total_steps=_padded(total_steps, 0),
+        )
+        links = [Job.arrays.offset // 8, Job.outer_shape.offset // 8]
+        return Image(job + arrays.words, links + arrays.links, arrays.tables)
+
+    def _arrays(self, signature: Signature, narrow: Sequence[int]) -> tuple[Image, int]:
+        """The part of the image that follows the ``Job``, and the bytes of the operands' buffers.
+
+        That part has each operand's ``Array``, then the outer shape, then each one's outer strides.
+        """
+        layout, cut, image = self.layout, self.cut, Image([], [], [])
+        first_sum = len(layout.inputs) + len(layout.outputs)
+        lists, staging = list(self.counts), 0
         for n, operand in enumerate(layout.operands):
             extents, is_sum = self.extents, n >= first_sum
             if n in self.windowed:
@@ -238,58 +269,48 @@ class Tiling:
                 table = later(
                     sliding_windows.table, tuple(self.extents), tuple(extents), signature.lanes
                 )
-                image.tables.append(((starts[n] + Array.windows.offset) // 8, table))
+                image.tables.append(((_start_of(n) + Array.windows.offset) // 8, table))
             size = 8 if is_sum else operand.size
             staged = is_sum or n in self.windowed or not self._direct(operand, cut + self.by_rows)
-            image.links.append((starts[n] + Array.outer_strides.offset) // 8)
-            image.words.extend(
-                flatten(
-                    Array,
-                    slot=operand.slot,
-                    offset=operand.offset,
-                    size=size,
-                    staged=staged,
-                    buffer=scratch,
-                    strides=[0] * padding + list(operand.strides[cut:]),
-                    extents=[1] * padding + extents,
-                    transposer=self._transposer(n, signature),
-                    outer_strides=starts[-1] + 8 * len(lists),
-                    narrow=narrow[n - first_sum] if is_sum else 0,
-                    total_size=operand.size,
-                    part_stride=layout.kept * operand.size if is_sum else 0,
-                )
+            image.links.append((_start_of(n) + Array.outer_strides.offset) // 8)
+            fields = flatten(
+                Array,
+                slot=operand.slot,
+                offset=operand.offset,
+                size=size,
+                staged=staged,
+                buffer=staging,
+                strides=_padded(operand.strides[cut:], 0),
+                extents=_padded(extents, 1),
+                transposer=self._transposer(n, signature),
+                outer_strides=_start_of(len(layout.operands)) + 8 * len(lists),
+                narrow=narrow[n - first_sum] if is_sum else 0,
+                total_size=operand.size,
+                part_stride=layout.kept * operand.size if is_sum else 0,
             )
+            image.words.extend(fields)
             lists += [operand.strides[a] * n for a, n in zip(self.outer, self.steps, strict=True)]
             if staged:
-                scratch += whole_lines(math.prod(extents) * size) + SLACK
-        summed, axes = layout.summed[cut:], range(cut, len(layout.shape))
+                staging += whole_lines(math.prod(extents) * size) + SLACK
+        image.words.extend(lists)
+        return image, staging
+
+    def _totals(self) -> tuple[int, list[int]]:
+        """How many totals a tile adds to, and ``Job.total_steps``."""
+        summed = self.layout.summed[self.cut :]
         kept = [1 if gone else n for n, gone in zip(self.extents, summed, strict=True)]
-        total_steps = [0 if gone else math.prod(kept[n + 1 :]) for n, gone in enumerate(summed)]
-        job = flatten(
-            Job,
-            **fields,
-            threads=min(threads, self.groups * parts),
-            lanes=signature.lanes,
-            step=signature.step,
-            arrays=starts[0],
-            inputs=len(layout.inputs),
-            first_sum=first_sum,
-            operands=len(layout.operands),
-            totals=scratch,
-            scratch=scratch + (whole_lines(8 * math.prod(kept)) + SLACK if layout.sums else 0),
-            items=self.groups * parts,
-            parts=parts,
-            group_tiles=self.group_tiles,
-            part_tiles=ceil_div(self.group_tiles, parts),
-            outer_rank=len(self.outer),
-            outer_shape=starts[-1],
-            by_rows=self.by_rows,
-            cut_by=[-1] * padding + [self.outer.index(a) if a in self.outer else -1 for a in axes],
-            lengths=[1] * padding + list(layout.shape[cut:]),
-            extents=[1] * padding + self.extents,
-            total_steps=[0] * padding + total_steps,
-        )
-        return image._replace(words=job + image.words + lists)
+        steps = [0 if gone else math.prod(kept[n + 1 :]) for n, gone in enumerate(summed)]
+        return math.prod(kept), steps
+
+
+def _start_of(array: int) -> int:
+    """The bytes in an image before the ``Array`` with this number."""
+    return ctypes.sizeof(Job) + array * ctypes.sizeof(Array)
+
+
+def _padded(values: Sequence[int], filler: int) -> list[int]:
+    """One value for each of a tile's axes, with ``filler`` for the outer axes that it lacks."""
+    return [filler] * (TILE_RANK - len(values)) + list(values)
 
 
 def whole_lines(size: int) -> int:
