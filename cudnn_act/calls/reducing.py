@@ -25,11 +25,12 @@ from cudnn_act.calls.rows import RowPass
 from cudnn_act.calls.runner import Command
 from cudnn_act.calls.trace import MAX_ARRAYS
 from cudnn_act.formula.channels import Walk
-from cudnn_act.formula.graph import Graph, Leaf, where
+from cudnn_act.formula.graph import Graph, Leaf
 from cudnn_act.formula.phases import fits_one_kernel
 from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.primitives import COLLECTIVES, ROTATIONS, Kind
 from cudnn_act.formula.program import Instruction, Lowered, extract, lower, needed
+from cudnn_act.formula.reductions import largest
 from cudnn_act.formula.unrolling import unrolled
 from cudnn_act.support.dtypes import DType
 from cudnn_act.support.sizes import Shape, ceil_div, fixed
@@ -329,8 +330,8 @@ class _Planner:
                 shape = (*shape[:axis], part, *shape[axis + 1 :])
                 is_last = shape == extent.reduced
                 source = self._destination(position) if is_last else self._temporary(shape)
-                largest = _largest_of(self._call.precision, len(slices))
-                self._run(largest, Layout(shape, tuple(slices), (source,)))
+                lowered = _largest_of(self._call.precision, len(slices))
+                self._run(lowered, Layout(shape, tuple(slices), (source,)))
 
     def _rotate(self, position: int) -> None:
         """For rows that are too long to be rotated within a kernel."""
@@ -399,8 +400,8 @@ def _take(items: list[T], chosen: Sequence[bool]) -> list[T]:
 def _largest_of(precision: Precision, count: int) -> Lowered:
     graph = Graph(precision)
     with graph.recording():
-        terms = [graph.read(Leaf(n, "")) for n in range(count)]
-        return lower(graph, [functools.reduce(lambda a, b: where((a > b) | (a != a), a, b), terms)])
+        of_a_row = lower(graph, [largest(graph.read(Leaf(0, "")), (-1,))])
+    return of_a_row._replace(program=unrolled(of_a_row.program, (count, 1), count))
 
 
 @functools.cache
