@@ -1,13 +1,7 @@
 """What a call costs on 64 elements, where the kernel takes next to no time."""
 
 import itertools
-import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,19 +11,8 @@ import cudnn_act.torch as cat
 from benchmarks.cpu import checked_race, use_threads
 from benchmarks.peers import as_tensor
 from benchmarks.timing import race, random
-from testkit.helpers import ROOT
 
 LENGTHS = range(2, 2002)
-#: Version 0.1.0, whose small calls set the standard for later ones.
-FIRST_RELEASE = "25f7ad6"
-#: Times each statement that it reads, with the package in its working directory.
-_TIMER = """
-import sys, timeit, numpy as np, cudnn_act as ca
-x, out = np.ones((2, 64), np.float32)
-plan = ca.silu.bind(x, out=out)
-for statement in sys.stdin:
-    print(timeit.timeit(statement, number=10_000, globals=globals()) / 10_000, flush=True)
-"""
 
 
 def call_cost():
@@ -54,29 +37,13 @@ def call_cost():
         yield {"case": case, "seconds": checked_race({"ours": run, "torch": peer}, rounds=41)}
 
 
-def beside_first_release() -> Iterator[dict[str, Any]]:
-    """Each version runs in a process of its own, and the two take turns."""
-
-    def timer(folder: object) -> subprocess.Popen[str]:
-        command, pipe = [sys.executable, "-c", _TIMER], subprocess.PIPE
-        return subprocess.Popen(command, cwd=folder, stdin=pipe, stdout=pipe, text=True)
-
-    def seconds(process: subprocess.Popen[str], statement: str) -> float:
-        print(statement, file=process.stdin, flush=True)
-        return float(process.stdout.readline())
-
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "cudnn_act"], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-        with timer(ROOT) as ours, timer(folder) as first:
-            for case in ("ca.silu(x)", "ca.silu(x, out=out)", "plan()"):
-                rounds = [(seconds(ours, case), seconds(first, case)) for _ in range(41)]
-                medians = map(statistics.median, zip(*rounds, strict=True))
-                yield {"case": case, "seconds": dict(zip(("ours", "0.1.0"), medians, strict=True))}
-
-
 def novelty():
-    """The first call with a shape or a number, beside a repeated one. Both include the kernel."""
+    """The first call with a shape or a number, beside a repeated one. Both include the kernel.
+
+    The shapes are 2,000 sequence lengths with 8 features, and the number is `celu`'s `alpha`. The
+    time of a shape is a mean over the lengths, so it includes the passes of Python's garbage
+    collector over a process that has imported torch.
+    """
     use_threads(1)
     data, bias, x = random((max(LENGTHS), 8)), random(8), random(64)
     views = [data[None, :length] for length in LENGTHS]
@@ -100,4 +67,4 @@ def novelty():
     yield {"case": "New number", "seconds": race(contenders, rounds=21)}
 
 
-SECTIONS = (call_cost, beside_first_release, novelty)
+SECTIONS = (call_cost, novelty)

@@ -91,6 +91,12 @@ def forward(name, x, out, threads, makers=PEERS, copy=None, **options):
 
 
 def float32():
+    """Each activation into a given array, beside every peer that has it and beside a plain copy.
+
+    XLA has no setting for its threads, so the process is limited to that many cores. `hardsigmoid`
+    has torch's slope of 1/6. onnxruntime and OpenVINO use ONNX's 0.2, so their results for it are
+    not compared.
+    """
     for count, threads in dict.fromkeys([(IN_CACHE, 1), (LARGE, 1), (LARGE, CORES)]):
         use_threads(threads)
         x, out = random(count), random(count)
@@ -102,6 +108,7 @@ def float32():
 
 
 def other_dtypes():
+    """Each activation into a given array beside torch, on 2**18 elements and one thread."""
     use_threads(1)
     for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float64)):
         x, out = random(IN_CACHE, dtype), random(IN_CACHE, dtype)
@@ -111,7 +118,11 @@ def other_dtypes():
 
 
 def gradients():
-    """Both sides allocate their result."""
+    """Each activation's gradient beside torch's, on 2**18 elements and one thread.
+
+    Both sides allocate their result. torch's gradients of sigmoid, tanh and logsigmoid read a
+    result that its forward pass saved, and ours compute that result again from the input.
+    """
     use_threads(1)
     for dtype in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)):
         x, dy = random(IN_CACHE, dtype), random(IN_CACHE, dtype, 1)
@@ -140,7 +151,12 @@ def batches(*dtypes):
 
 
 def channels():
-    """torch's prelu has no out=, so there both sides allocate."""
+    """`scale_shift` and `prelu` beside torch, on all cores and about 2**24 elements.
+
+    A row's `plane` is one of ResNet-50's shapes, as C, H and W. `scale_shift` writes into a given
+    tensor, and is also timed beside a copy. torch's prelu has no out=, so there both sides
+    allocate.
+    """
     use_threads(CORES)
     for shape, dtype, last, row in batches(np.float32, np.float16, ml_dtypes.bfloat16):
         x, out = (image(shape, last, dtype) for _ in range(2))
@@ -190,7 +206,13 @@ def jax_nn():
 
 
 def fused():
-    """Nobody has a preallocated result, and all get torch's tensors and allocator."""
+    """`block` and SwiGLU beside eager torch and Inductor, on all cores.
+
+    `block` is `silu(scale_shift(x, w, b)) + skip`. SwiGLU takes the two halves of a projection,
+    each of the width in the case's name, and has 2**24 results. Every side takes torch's tensors
+    and allocates its result. Much of our lead on results this large comes from page faults: we ask
+    Linux for huge pages under a new tensor, and torch does not.
+    """
     use_threads(CORES)
     for dtype in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)):
         x, skip = (as_tensor(random((32, 256, 56, 56), dtype, seed)) for seed in (0, 1))
@@ -225,7 +247,10 @@ print(imported - start, loaded - imported, max(first))
 
 
 def start_up():
-    """With bytecode cached, as it is after an install."""
+    """The import and the first calls in a new process, as medians of seven processes.
+
+    NumPy is imported already, and bytecode is cached, as it is after an install.
+    """
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
         command = [sys.executable, "-c", _START_UP]

@@ -1,7 +1,8 @@
 """What a training step holds, moves and launches. These depend on the device less than speed does.
 
 Bytes and launches leave out matrix products, convolutions and attention. An op moves each of its
-tensors once.
+tensors once and counts as one launch. That flatters torch's batch norm, which takes several passes.
+Each of our kernels counts by itself, and our batch norm takes about a dozen, most of them tiny.
 """
 
 import collections

@@ -20,6 +20,7 @@ DOMAINS = {
 
 
 def maths():
+    """Each function into a given array beside torch and NumPy, on 2**18 elements and one thread."""
     use_threads(1)
     for dtype, names in ("float32", DOMAINS), ("float64", ("sin", "cos")):
         x, out = random(IN_CACHE, dtype), random(IN_CACHE, dtype)
@@ -77,6 +78,10 @@ def step(function, arrays, trains):
 
 
 def formulas():
+    """Each of `cases` in float32 beside eager torch and Inductor, on all cores.
+
+    Every side takes torch's tensors and allocates its result.
+    """
     use_threads(CORES)
     for case, ours, eager, arrays, trains in cases():
         functions = {

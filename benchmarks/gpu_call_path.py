@@ -1,7 +1,7 @@
 """The Python time of a call on CuPy arrays, with the launch itself left out. Needs no GPU.
 
-The arrays are real CuPy arrays over made-up addresses. The kernel, the allocator, and CuPy's
-look-ups of the current device and stream are replaced by C functions that do next to nothing.
+The arrays are real CuPy arrays over made-up addresses. The kernel, the allocator, events and CuPy's
+look-ups of the current device and stream are replaced by stubs, so a real call takes longer.
 """
 
 import functools

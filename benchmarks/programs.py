@@ -112,6 +112,11 @@ def training() -> Iterator[Row]:
 
 
 def footprints() -> Iterator[Row]:
+    """The bytes and launches of a training step under bfloat16 autocast; see `footprint.py`.
+
+    Of what GPT-2 still moves with our backend, a fifth is torch's dropout, and a sixth is the
+    gradients of biases and the casts of weights.
+    """
     for name in models.BUILDERS:
         program, forwards = _trainers(name)
         found = {
@@ -123,6 +128,7 @@ def footprints() -> Iterator[Row]:
 
 
 def decoding() -> Iterator[Row]:
+    """The language models of `inference` decode 16 tokens of one sequence, one at a time."""
     for name in MODELS[2:]:
         model, given = build(name)
         yield {"model": name, "seconds": compare(decode, variants(model, "ours"), given, 15)}
@@ -148,6 +154,11 @@ def physics_step(activation: str, who: str) -> Callable[[], torch.Tensor]:
 
 
 def physics() -> Iterator[Row]:
+    """A step of examples/physics_informed.py, which has 4 layers of 64, on 8,192 points.
+
+    Both compilers run about 50 matrix products, which take over half of the step. Around those we
+    run 33 kernels, and autograd adds up their gradients in 32 passes that Inductor fuses.
+    """
     for activation in ACTIVATIONS:
         torch.compiler.reset()
         steps = {who: physics_step(activation, who) for who in ("eager", "convert", *BACKENDS)}
@@ -166,6 +177,11 @@ def _critic_step(critic: Any, images: torch.Tensor) -> None:
 
 
 def converted() -> Iterator[Row]:
+    """Programs after `cat.convert` and without compilation, beside the unconverted ones.
+
+    WGAN-GP is the gradient penalty of a convolutional critic with `LeakyReLU`. In that program,
+    ResNet-50 and MobileNetV2 the twins run torch's own ops, so their ratios show the noise.
+    """
     nn, sizes = torch.nn, ((3, 32), (32, 64), (64, 128))
     layers = [each for size in sizes for each in (nn.Conv2d(*size, 4, 2, 1), nn.LeakyReLU(0.2))]
     critic = nn.Sequential(*layers, nn.Conv2d(128, 1, 4))

@@ -58,6 +58,11 @@ def compared(contenders):
 
 
 def row_kernels():
+    """Arrays of 2**21 elements in rows of each width, on all cores, beside each peer and a copy.
+
+    A float32 time can move by a factor of two between runs, because whichever side is given fresh
+    pages for its result pays for their faults.
+    """
     use_threads(CORES)
     for name, dtype, width in itertools.product(CASES, DTYPES, WIDTHS):
         (ours, eager, *_), arrays = CASES[name], arguments(name, width, dtype)
@@ -98,6 +103,7 @@ def row_gradients():
 
 
 def channel_softmax():
+    """Softmax over the channels of an NCHW array beside torch, on all cores."""
     use_threads(CORES)
     for shape, dtype in itertools.product(
         [(4, 21, 128, 128), (2, 150, 64, 64), (8, 2, 256, 256)], DTYPES

@@ -29,12 +29,15 @@ DEPTH, WIDTH = 128, 1024
 
 
 def after_matmul(*options: str) -> Iterator[Row]:
-    """The time of the activation alone in ``f(h @ W)``. Both sides allocate their result."""
+    """The time of the activation alone in ``f(h @ W)``, in float32. ``count`` is its elements.
+
+    torch has its default settings, and both sides allocate their result.
+    """
     return _in_a_new_process("after_matmul", *options)
 
 
 def numpy_threads(*options: str) -> Iterator[Row]:
-    """``celu`` into a given array, on one thread and on two."""
+    """``celu`` into a given float32 array, on one thread and on two of the library's own pool."""
     return _in_a_new_process("numpy_threads", *options)
 
 

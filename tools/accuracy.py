@@ -1,6 +1,8 @@
 """Sweep all 2**32 float32 inputs of each activation and maths function: `make accuracy`.
 
 Updates docs/accuracy.json, whose worst inputs the tests reuse, and the table in docs/numerics.md.
+Each entry has the largest error in ULP for each dtype, and the float32 `input` at which it occurs.
+`sample`, `torch` and `onnxruntime` are ours and the peers' on a sample of the float32 inputs.
 Give names to sweep only those. The exit status is 1 if a declared bound is exceeded.
 """
 
@@ -73,27 +75,35 @@ def show(error):
     return "not finite" if error >= 1e38 else f"{error:.2f}" if error < 100 else f"{error:.1e}"
 
 
-def table(record, names, header, columns):
-    rows = [
-        [
-            f"`{name}`",
-            show(row["float32"]),
-            str(np.float32(row["input"])) if row["float32"] else "",
-            *(show(row[column]) for column in ("float16", "bfloat16", *columns)),
-        ]
+def worst_half(row):
+    return max(row[dtype.name] for dtype in oracle.HALVES)
+
+
+def activations(record):
+    """Those that no library gets wrong in any dtype are named, and have no line."""
+    rows = {
+        f"`{name}`": [row["float32"], worst_half(row), row["torch"], row["onnxruntime"]]
         for name, row in record.items()
-        if name in names
-    ]
-    return documents.table(["Op", "float32", "at x =", "float16", "bfloat16", *header], rows)
+        if name in oracle.ACTIVATIONS
+    }
+    exact = ", ".join(name for name, errors in rows.items() if not any(errors))
+    lines = [[name, *map(show, errors)] for name, errors in rows.items() if any(errors)]
+    table = documents.table(["Op", "float32", "16 bits", "torch", "onnxruntime"], lines)
+    return f"{table}\n\nThese are exact: {exact}."
+
+
+def maths(record):
+    rows = [row for name, row in record.items() if name in oracle.MATHS]
+    single = max((row["float32"] for row in rows), default=0)
+    half = max(map(worst_half, rows), default=0)
+    return f"Over all inputs they are within {show(single)} ULP, and {show(half)} in 16 bits."
 
 
 def write(record):
     record = {name: record[name] for name in NAMES if name in record}
     RECORD.write_text(json.dumps(record, indent=1) + "\n")
-    header = ["Sample: this library", "Sample: torch", "Sample: onnxruntime"]
-    activations = table(record, oracle.ACTIVATIONS, header, ("sample", "torch", "onnxruntime"))
-    documents.replace_section("numerics.md", "accuracy", activations)
-    documents.replace_section("numerics.md", "maths", table(record, oracle.MATHS, (), ()))
+    documents.replace_section("numerics.md", "accuracy", activations(record))
+    documents.replace_section("numerics.md", "maths", maths(record))
 
 
 def main():

@@ -24,7 +24,12 @@ def machine():
 
 
 def machine_code():
-    """Counts from the disassembly. They guard against regressions, and are not timings."""
+    """Instructions per byte of each fused CUDA kernel and its gradient, compiled for sm_90.
+
+    The instructions are counted in the disassembly, along the path that a thread takes for one turn
+    of the main loop. The count is divided by the bytes that the thread reads and writes, and the
+    larger of float16 and bfloat16 is kept. Counts guard against regressions, and are not timings.
+    """
     from testkit import oracle
     from tools import sass
 

@@ -1,6 +1,7 @@
 """Write the tables of docs/ops.md and the gallery that it shows, from the ops' definitions."""
 
 import inspect
+import textwrap
 
 import numpy as np
 
@@ -16,7 +17,6 @@ GROUPS = {
     "Gated": ("gated",),
     "Reductions, softmax and norms": ("rowwise",),
     "Building blocks": ("blocks",),
-    "Maths": ("maths",),
 }
 
 
@@ -27,15 +27,27 @@ def row(op):
     return [f"`{op.__name__}{signature})`", meaning, "" if bound is None else bound]
 
 
+def defined_in(*modules):
+    every = [getattr(ops, name) for name in ops.__all__]
+    return [op for op in every if op.__module__.rpartition(".")[2] in modules]
+
+
+def maths():
+    """Their names say what they compute, so a list will do."""
+    bounds = {f"`{op.__name__}`": definition_of(op).max_ulp for op in defined_in("maths")}
+    names = (name if bound is None else f"{name} ({bound})" for name, bound in bounds.items())
+    text = f"Each takes one array, and any float32 bound is in brackets: {', '.join(names)}."
+    return textwrap.fill(text, 120)
+
+
 def render():
     parts = []
     for title, modules in GROUPS.items():
-        every = [getattr(ops, name) for name in ops.__all__]
-        rows = [row(op) for op in every if op.__module__.rpartition(".")[2] in modules]
+        rows = [row(op) for op in defined_in(*modules)]
         columns = 3 if any(bound != "" for *_, bound in rows) else 2
         header, *rows = (line[:columns] for line in [["Op", "Value", "float32 bound, ULP"], *rows])
         parts.append(f"## {title}\n\n{documents.table(header, rows)}")
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, f"## Maths\n\n{maths()}"])
 
 
 def plot():

@@ -2,6 +2,8 @@
 
 Each contender's launches are captured in a CUDA graph, so that the events around a replay time the
 GPU and not the host. The launches rotate through enough arrays that none is found in the L2 cache.
+A time is the median of five replays, and a rate counts the bytes read and written. Before the
+timing, every output is filled with NaN, the graph is replayed, and all elements are compared.
 """
 
 import contextlib

@@ -106,7 +106,7 @@ def descriptor(bench: Bench, mode: str) -> dict[str, Maker]:
 
 
 def backward(bench: Bench, name: str, dtype: np.dtype) -> dict[str, Maker]:
-    """Over x, dy and dx."""
+    """Over x, dy and dx. cuDNN's gradient reads y too."""
     op, rest = workloads.ours(name)
 
     def ours(x: Array, dy: Array, dx: Array) -> Call:
@@ -138,7 +138,10 @@ def prelu(bench: Bench) -> dict[str, Maker]:
 
 
 def scale_shift_gradients(bench: Bench) -> dict[str, Maker]:
-    """Over the weights, x, dy and dx. All three gradients are timed, and dx is compared."""
+    """Over the weights, x, dy and dx. All three gradients are timed, and dx is compared.
+
+    torch's side is three plain expressions.
+    """
 
     def ours(w: Array, x: Array, dy: Array, dx: Array) -> Call:
         out, wrt = (

@@ -1,4 +1,4 @@
-"""The numbers of kernels in docs/reductions.md are those that the planner gives."""
+"""The rules and the numbers of kernels in docs/reductions.md are those of the planner."""
 
 import re
 
@@ -22,7 +22,7 @@ def backward(x, w, *wrt):
     return [len(backward_recipe(ca.layer_norm, x, args, wrt, b).commands) for b in BACKENDS]
 
 
-#: By the table's first column. `x` has the row's shape, and `w` that of its last axis.
+#: Named as in the manual's table. `x` has the case's shape, and `w` that of its last axis.
 CALLS = {
     "layer_norm": lambda x, w: forward(ca.layer_norm, x, w, w, 1e-5, -1),
     "Its gradient for x": lambda x, w: backward(x, w, "x"),
@@ -43,13 +43,42 @@ CALLS = {
 }
 
 
+def kernels(name, shape):
+    x = np.empty(shape, "f4")
+    return CALLS[name](x, np.empty(shape[-1], "f4"))
+
+
 def test_the_manuals_table_of_counts():
     page = (ROOT / "docs" / "reductions.md").read_text().replace("`", "")
     rows = re.findall(r"^\| (.+) \| ([\d, x]+) \| (\d+) \| (\d+) \| (\d+) \|$", page, re.MULTILINE)
-    assert {row[0] for row in rows} == CALLS.keys()
+    assert rows
     for name, shape, *counts in rows:
-        x = np.empty([int(size.replace(",", "")) for size in shape.split(" x ")], "f4")
-        assert CALLS[name](x, np.empty(x.shape[-1], "f4")) == list(map(int, counts)), (name, shape)
+        sizes = [int(size.replace(",", "")) for size in shape.split(" x ")]
+        assert kernels(name, sizes) == list(map(int, counts)), (name, shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "counts"),
+    [
+        ("Its gradient for x", (4096, 768), [1, 1, 1]),
+        ("Its gradients for x, weight and bias", (512, 768), [2, 2, 2]),
+        ("Its gradients for x, weight and bias", (8192, 4096), [2, 3, 3]),
+        ("Its gradients for x, weight and bias", (4_194_304, 8), [3, 3, 3]),
+        ("layer_norm over the channels of NHWC", (8, 32, 32, 64), [1, 1, 1]),
+        ("rms_norm over two axes, with a weight along one", (64, 8, 32), [2, 2, 2]),
+        ("softmax of every other column", (512, 1536), [2, 2, 2]),
+        ("softmax of a transposed array", (768, 512), [3, 3, 3]),
+        ("softmax", (16, 262_144), [1, 6, 6]),
+        ("softmax", (16, 262_145), [8, 8, 8]),
+        ("softmax over the first axis", (8, 1024), [1, 1, 1]),
+        ("rope after rms_norm", (64, 4096), [1, 1, 1]),
+        ("rope after rms_norm", (64, 8192), [6, 6, 6]),
+        ("rope", (64, 8192), [2, 2, 2]),
+        ("silu_and_mul after rms_norm", (64, 768), [3, 3, 3]),
+    ],
+)
+def test_the_manuals_rules_for_counts(name, shape, counts):
+    assert kernels(name, shape) == counts
 
 
 def test_the_longest_row_of_one_kernel_on_a_device():

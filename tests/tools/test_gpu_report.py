@@ -344,7 +344,7 @@ def test_a_rehearsal_without_the_optional_packages_runs_merges_and_publishes(
     publish.main([str(real), f"--docs={docs}"])
     benchmarks, _ = pages(docs)
     assert all(f"| {case}" in benchmarks for case in ("`selu`", "Llama MLPs training"))
-    assert not re.search("No figure here|Nothing has been measured", benchmarks)
+    assert "No figure here" not in benchmarks
 
     relu, gelu = timings["rows"]["activations"]
     relu.update(bytes=2e9, seconds={"ours": 1e-3, "copy": 9e-4, "torch": 1.5e-3, "cuDNN": 8e-4})

@@ -266,14 +266,13 @@ def test_a_bare_openmp_library_lends_its_team():
 
 
 @pytest.mark.usefixtures("with_torch")
-def test_the_benchmarks_of_threads_run_and_fill_their_tables():
+def test_the_benchmarks_of_threads_time_each_case():
     from benchmarks import threads
-    from tools import bench_page
 
     brief = ("--counts", "1024", "4096", "--rounds", "1")
     record = {section.__name__: list(section(*brief)) for section in threads.SECTIONS}
-    assert len(bench_page.after_matmul(record).splitlines()) == 2 + 12 + 1
-    assert "| 4,096 |" in bench_page.numpy_threads(record)
+    assert [list(row["seconds"]) for row in record["after_matmul"]] == [["ours", "torch"]] * 2 * 12
+    assert [row["count"] for row in record["numpy_threads"]] == [1024, 4096]
 
 
 # The default count
