@@ -107,13 +107,13 @@ def disassemble(source: str, target: str = "sm_90") -> dict[str, Kernel]:
 
 def chosen(task: Task) -> Kernel:
     """The kernel that a task runs on aligned arrays, compiled without the module's others."""
-    module = BACKEND.module(task := paired_up(task))
+    signature = BACKEND.signature(task := paired_up(task))
     offsets = [operand.offset for operand in task.layout.operands]
-    entry = geometry_of(module, task, offsets).entry
-    alone = module._replace(form=module.form._replace(entries=(entry,)))
+    entry = geometry_of(signature, task, offsets).entry
+    alone = signature._replace(form=signature.form._replace(entries=(entry,)))
     kernel = disassemble(source_of(alone))[entry.name]
-    if isinstance(module, rows.Module):
-        vectors = task.layout.shape[-1] / (module.team * entry.lanes)
+    if isinstance(signature, rows.RowSignature):
+        vectors = task.layout.shape[-1] / (signature.team * entry.lanes)
         return kernel._replace(lanes=entry.lanes, in_flight=vectors)
     return kernel
 

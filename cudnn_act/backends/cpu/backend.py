@@ -69,7 +69,7 @@ def _signature(task: Task, tiling: Tiling) -> Signature:
     )
 
 
-class _Compiled(NamedTuple):
+class _LaunchCode(NamedTuple):
     """The part of a launch that does not depend on sizes."""
 
     launcher: Launcher
@@ -85,7 +85,7 @@ class _Compiled(NamedTuple):
 class HostLaunch(Launch):
     __slots__ = ("_address", "_run", "_tables", "code", "job")
 
-    def __init__(self, code: _Compiled, image: Image) -> None:
+    def __init__(self, code: _LaunchCode, image: Image) -> None:
         self.code, self.job, self._tables = code, image.load(), image.tables
         self._address = ctypes.addressof(self.job)
         self._run = code.launcher.choose(self.job, code.kernel.frame, code.setting)
@@ -177,7 +177,7 @@ def _uniforms_size(program: Program) -> int:
 def _launch(task: Task, kernel: Kernel, narrow: list[Kernel], image: Image) -> Launch:
     slots = max(operand.slot for operand in task.layout.operands) + 1
     form = struct.Struct(f"=Q{_uniforms_size(task.program)}s{slots}Q")
-    code = _Compiled(launcher(jit.host()), kernel, narrow, slots, form, task.threads)
+    code = _LaunchCode(launcher(jit.host()), kernel, narrow, slots, form, task.threads)
     return later(HostLaunch, code, image)
 
 

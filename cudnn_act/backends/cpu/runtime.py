@@ -98,19 +98,19 @@ def _ieee_mode(f: Function, target: Target) -> Iterator[None]:
 def _work(target: Target) -> Function:
     """One thread: take items until there are none left."""
     f = Function("work", 2)
-    shared, member = Record(scheduler.Schedule, f.parameters[0]), f.parameters[1]
-    job = Record(Job, shared.call[0])
+    workload, member = Record(scheduler.Workload, f.parameters[0]), f.parameters[1]
+    job = Record(Job, workload.call[0])
     state = Record(_State, f.stack(ctypes.sizeof(_State)))
     # Two words per operand, because `pointers` goes on with each one's table of windows.
     tables = [f.stack(job.operands * 16) for _ in range(4)]
     buffers = f.stack(job.scratch), f.stack(job.operands * SLACK)
-    for index, field in enumerate([job.address, shared.call, *buffers, *tables]):
+    for index, field in enumerate([job.address, workload.call, *buffers, *tables]):
         state.address[index] = field
     with records(Array, job.arrays, 0, job.operands) as (n, array):
         state.staged_count[n] = state.staged_from[n] = 0
-    with _ieee_mode(f, target), scheduler.items(f, shared, member) as item:
+    with _ieee_mode(f, target), scheduler.items(f, workload, member) as item:
         with f.when(job.whole_items):
-            f.call(job.kernel, shared.call, item, state.scratch)
+            f.call(job.kernel, workload.call, item, state.scratch)
         group, part = item // job.parts, item % job.parts
         with records(Array, job.arrays, job.first_sum, job.operands) as (_, array):
             f.call("memset", state.scratch + array.buffer, 0, _volume(job.extents) * 8)

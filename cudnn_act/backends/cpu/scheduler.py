@@ -20,7 +20,7 @@ from cudnn_act.backends.cpu.openmp import TEAM, Team
 from cudnn_act.backends.cpu.threads import SETTINGS, Settings
 
 
-class Schedule(ctypes.Structure):
+class Workload(ctypes.Structure):
     """What a call's threads share. ``stacks`` is 0, or has ``stack_size`` bytes for each."""
 
     _fields_ = words("call members shares stacks stack_size")
@@ -33,17 +33,17 @@ class _Share(ctypes.Structure):
 
 
 def definitions(target: Target) -> list[object]:
-    """This part of the runtime's module. It calls ``work(schedule, member)``."""
+    """This part of the runtime's module. It calls ``work(workload, member)``."""
     return [_run(), _run_with(target), _from_team(), _take_part(target), *pool.definitions(target)]
 
 
 @contextlib.contextmanager
-def items(f: Function, schedule: Record, member: Word) -> Iterator[Word]:
+def items(f: Function, workload: Record, member: Word) -> Iterator[Word]:
     """A loop that takes items until none is left in any share."""
     item = f.variable(0)
-    with f.loop(member, member + schedule.members) as turn:
-        owner = f.choose(turn < schedule.members, turn, turn - schedule.members)
-        share = Record(_Share, schedule.shares + owner * ctypes.sizeof(_Share))
+    with f.loop(member, member + workload.members) as turn:
+        owner = f.choose(turn < workload.members, turn, turn - workload.members)
+        share = Record(_Share, workload.shares + owner * ctypes.sizeof(_Share))
 
         def take() -> Word:
             item.set(share.at("next").peek())
@@ -67,24 +67,24 @@ def _run_with(target: Target) -> Function:
     f = Function("run_with", 4)
     call, limit, stacks, stack_size = f.parameters
     job, team = Record(Job, call[0]), Record(Team, f.address_of(TEAM))
-    schedule = Record(Schedule, f.stack(ctypes.sizeof(Schedule)))
-    schedule.set(call=call, stacks=stacks, stack_size=stack_size)
+    workload = Record(Workload, f.stack(ctypes.sizeof(Workload)))
+    workload.set(call=call, stacks=stacks, stack_size=stack_size)
     wanted = f.least(job.threads, limit)
     with f.when(wanted < 2):
         share = Record(_Share, f.stack(ctypes.sizeof(_Share)))
         share.set(next=0, end=job.items)
-        schedule.set(members=1, shares=share.address)
-        f.leave(f.call("take_part", schedule.address, 0))
+        workload.set(members=1, shares=share.address)
+        f.leave(f.call("take_part", workload.address, 0))
     with f.when(team.process.equals(pool.process_id(f, target))):
         size = f.call_int(team.size)
         with f.when(_team_suits(f, size, wanted, limit)):
             # The whole team wakes in any case: asked for fewer threads, libgomp ends the others.
-            _deal(f, schedule, job, f.least(f.least(size, limit), job.items))
+            _deal(f, workload, job, f.least(f.least(size, limit), job.items))
             team.set(entered=1)
-            _parallel(f, target, team.parallel, schedule.address)
+            _parallel(f, target, team.parallel, workload.address)
             f.leave()
-    _deal(f, schedule, job, wanted)
-    f.call("on_pool", f.address_of("take_part"), schedule.address, wanted, limit)
+    _deal(f, workload, job, wanted)
+    f.call("on_pool", f.address_of("take_part"), workload.address, wanted, limit)
     return f
 
 
@@ -96,38 +96,38 @@ def _team_suits(f: Function, size: Word, wanted: Word, limit: Word) -> Word:
     return (too_large | too_small).equals(0)
 
 
-def _deal(f: Function, schedule: Record, job: Record, members: Word) -> None:
-    schedule.set(members=members, shares=f.stack(members * ctypes.sizeof(_Share)))
-    with records(_Share, schedule.shares, 0, members) as (n, share):
+def _deal(f: Function, workload: Record, job: Record, members: Word) -> None:
+    workload.set(members=members, shares=f.stack(members * ctypes.sizeof(_Share)))
+    with records(_Share, workload.shares, 0, members) as (n, share):
         share.set(next=n * job.items // members, end=(n + 1) * job.items // members)
 
 
-def _parallel(f: Function, target: Target, function: Word, schedule: Word) -> None:
-    """Have each thread of the OpenMP team call ``from_team(schedule)``."""
+def _parallel(f: Function, target: Target, function: Word, workload: Word) -> None:
+    """Have each thread of the OpenMP team call ``from_team(workload)``."""
     body = f.address_of("from_team")
     if target.is_windows:
-        f.call(function, 1, 1, body, schedule, returns="void")  # in parallel, with one argument
+        f.call(function, 1, 1, body, workload, returns="void")  # in parallel, with one argument
     else:
-        f.call(function, body, schedule, 0, 0, returns="void")  # at the usual size, with no flags
+        f.call(function, body, workload, 0, 0, returns="void")  # at the usual size, with no flags
 
 
 def _from_team() -> Function:
     f = Function("from_team", 1)
-    schedule = Record(Schedule, f.parameters[0])
+    workload = Record(Workload, f.parameters[0])
     member = f.call_int(Record(Team, f.address_of(TEAM)).member)
-    with f.when(member < schedule.members):
-        f.call("take_part", schedule.address, member)
+    with f.when(member < workload.members):
+        f.call("take_part", workload.address, member)
     return f
 
 
 def _take_part(target: Target) -> Function:
     """Do one member's work, on its thread's own stack or on the one that the caller provided."""
     f = Function("take_part", 2)
-    schedule, member = Record(Schedule, f.parameters[0]), f.parameters[1]
-    with f.when(schedule.stacks.equals(0)):
-        f.leave(f.call("work", schedule.address, member))
-    with _on_stack(f, target, schedule.stacks + member * schedule.stack_size, schedule.stack_size):
-        f.call("work", schedule.address, member)
+    workload, member = Record(Workload, f.parameters[0]), f.parameters[1]
+    with f.when(workload.stacks.equals(0)):
+        f.leave(f.call("work", workload.address, member))
+    with _on_stack(f, target, workload.stacks + member * workload.stack_size, workload.stack_size):
+        f.call("work", workload.address, member)
     return f
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from cudnn_act.backends.base import Backend, Launch, Task
 from cudnn_act.backends.cuda import geometry, nvrtc, rows
 from cudnn_act.backends.cuda.form import VECTOR_BYTES, Tuning, form_of, in_tiles, summing
-from cudnn_act.backends.cuda.source import Module, print_module
+from cudnn_act.backends.cuda.source import Signature, print_module
 from cudnn_act.backends.interleaving import paired_up
 from cudnn_act.backends.layout import Layout
 from cudnn_act.devices import cuda, gpu
@@ -20,7 +20,7 @@ from cudnn_act.support import disk_cache
 from cudnn_act.support.caches import built_once
 from cudnn_act.support.sizes import ceil_div, later
 
-AnyModule: TypeAlias = Module | rows.Module
+AnySignature: TypeAlias = Signature | rows.RowSignature
 _Kernels: TypeAlias = dict[str, Callable[..., object]]
 
 
@@ -28,20 +28,22 @@ def _target(device: gpu.Gpu) -> str:
     return nvrtc.architecture(device.capability)
 
 
-def source_of(module: AnyModule) -> str:
-    return rows.print_module(module) if isinstance(module, rows.Module) else print_module(module)
+def source_of(signature: AnySignature) -> str:
+    if isinstance(signature, rows.RowSignature):
+        return rows.print_module(signature)
+    return print_module(signature)
 
 
-def geometry_of(module: AnyModule, task: Task, addresses: Sequence[int]) -> geometry.Geometry:
-    if isinstance(module, rows.Module):
-        return rows.configure(module, task, addresses)
-    return geometry.configure(module, task.layout, task.parts, addresses)
+def geometry_of(signature: AnySignature, task: Task, addresses: Sequence[int]) -> geometry.Geometry:
+    if isinstance(signature, rows.RowSignature):
+        return rows.configure(signature, task, addresses)
+    return geometry.configure(signature, task.layout, task.parts, addresses)
 
 
 @built_once(512)
-def loaded(module: AnyModule, device: gpu.Gpu) -> _Kernels:
+def loaded(signature: AnySignature, device: gpu.Gpu) -> _Kernels:
     """A module's RawKernels by name."""
-    source, target = source_of(module), _target(device)
+    source, target = source_of(signature), _target(device)
     key = "\n".join([nvrtc.version(), target, *nvrtc.OPTIONS, source])
     path = disk_cache.find(key)
     if path is None:
@@ -54,7 +56,7 @@ def loaded(module: AnyModule, device: gpu.Gpu) -> _Kernels:
             raw.load(image if path is None else path.read_bytes())
         else:
             raw = cuda.cupy().RawModule(path=str(path))
-        return {entry.name: raw.get_function(entry.name) for entry in module.form.entries}
+        return {entry.name: raw.get_function(entry.name) for entry in signature.form.entries}
 
 
 class _Configured(NamedTuple):
@@ -68,11 +70,11 @@ class _Configured(NamedTuple):
 
 class _Launch(Launch):
     def __init__(
-        self, task: Task, module: AnyModule, kernels: _Kernels, aligned: _Configured
+        self, task: Task, signature: AnySignature, kernels: _Kernels, aligned: _Configured
     ) -> None:
-        self._task, self._module, self._kernels = task, module, kernels
+        self._task, self._signature, self._kernels = task, signature, kernels
         self._operands = [(operand.slot, operand.offset) for operand in task.layout.operands]
-        self._block = (module.block,)
+        self._block = (signature.block,)
         uniforms = ceil_div(max(task.program.uniforms, 1) * task.program.precision.width, 64) * 8
         self._pack, self._by_value = _packing(len(self._operands), len(aligned.geometry), uniforms)
         self._aligned = _packed(aligned)
@@ -91,7 +93,7 @@ class _Launch(Launch):
     def _realigned(self, addresses: Sequence[int]) -> _Packed:
         alignment = tuple([address % VECTOR_BYTES for address in addresses])
         if (found := self._unaligned.get(alignment)) is None:
-            configured = _configure(self._task, self._module, self._kernels, alignment)
+            configured = _configure(self._task, self._signature, self._kernels, alignment)
             found = self._unaligned[alignment] = _packed(configured)
         return found
 
@@ -112,9 +114,9 @@ _Packed: TypeAlias = tuple[Callable[..., object], tuple[int, ...], object]
 
 
 def _configure(
-    task: Task, module: AnyModule, kernels: _Kernels, alignment: Sequence[int]
+    task: Task, signature: AnySignature, kernels: _Kernels, alignment: Sequence[int]
 ) -> _Configured:
-    entry, grid, fields = geometry_of(module, task, alignment)
+    entry, grid, fields = geometry_of(signature, task, alignment)
     return _Configured(kernels[entry.name], grid, fields)
 
 
@@ -140,14 +142,14 @@ class Cuda(Backend):
         target = _target(gpu.gpu(cuda.runtime().getDevice()))
         return f"CuPy {cuda.cupy().__version__}, NVRTC {nvrtc.version()} for {target}"
 
-    def module(self, task: Task) -> AnyModule:
+    def signature(self, task: Task) -> AnySignature:
         if task.program.is_rowwise:
-            return rows.module_of(task, self.tuning)
+            return rows.signature_of(task, self.tuning)
         form = form_of(task.layout, task.program.precision.width // 8)
-        return Module(task.program, form._replace(compensated=task.compensated), self.tuning)
+        return Signature(task.program, form._replace(compensated=task.compensated), self.tuning)
 
     def source(self, task: Task) -> str:
-        return source_of(self.module(paired_up(task)))
+        return source_of(self.signature(paired_up(task)))
 
     def parts(self, layout: Layout) -> int:
         return geometry.parts(summing(layout), layout, self.tuning.block)
@@ -162,10 +164,10 @@ class Cuda(Backend):
         return geometry.group(layout)
 
     def prepare(self, task: Task, device: gpu.Gpu) -> Launch:
-        module = self.module(task := paired_up(task))
-        kernels = loaded(module, device)
-        aligned = _configure(task, module, kernels, [0] * len(task.layout.operands))
-        return later(_Launch, task, module, kernels, aligned)
+        signature = self.signature(task := paired_up(task))
+        kernels = loaded(signature, device)
+        aligned = _configure(task, signature, kernels, [0] * len(task.layout.operands))
+        return later(_Launch, task, signature, kernels, aligned)
 
 
 BACKEND = Cuda()

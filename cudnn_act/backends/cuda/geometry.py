@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudnn_act.backends.cuda.form import VECTOR_BYTES, Access, Entry, Form, in_tiles, lanes_of
-from cudnn_act.backends.cuda.source import Module
+from cudnn_act.backends.cuda.source import Signature
 from cudnn_act.backends.layout import Layout, Operand, is_contiguous
 from cudnn_act.support.sizes import ceil_div
 
@@ -26,32 +26,34 @@ class Geometry(NamedTuple):
     fields: list[int]
 
 
-def configure(module: Module, layout: Layout, parts: int, addresses: Sequence[int]) -> Geometry:
+def configure(
+    signature: Signature, layout: Layout, parts: int, addresses: Sequence[int]
+) -> Geometry:
     """Only the low four bits of each operand's address matter."""
     check_alignment(layout, addresses)
-    if module.form.tile:
+    if signature.form.tile:
         layout = in_tiles(layout) or layout
     entry, head = next(
         (entry, head)
-        for entry in module.form.entries
-        if (head := _head(module.form, entry, layout, addresses)) is not None
+        for entry in signature.form.entries
+        if (head := _head(signature.form, entry, layout, addresses)) is not None
     )
     axes: list[int | None]
     grid: tuple[int, ...]
     if layout.sums:
-        half, numbers = module.form.rank // 2, range(len(layout.shape))
+        half, numbers = signature.form.rank // 2, range(len(layout.shape))
         halves = [[a for a in numbers if layout.summed[a] == gone] for gone in (False, True)]
         axes = [axis for group in halves for axis in [None] * (half - len(group)) + group]
-        grid, fields = _summing(layout, entry.lanes, parts, module.tuning.block)
+        grid, fields = _summing(layout, entry.lanes, parts, signature.tuning.block)
     else:
-        rank = module.form.rank
+        rank = signature.form.rank
         axes = [*[None] * rank, *range(len(layout.shape))][-rank:]
         grid, fields = (
-            _tiled(module, entry, layout.shape)
-            if module.form.tile
-            else _elementwise(module, entry, layout.size, head)
+            _tiled(signature, entry, layout.shape)
+            if signature.form.tile
+            else _elementwise(signature, entry, layout.size, head)
         )
-    return Geometry(entry, grid, fields + axes_and_strides(module.form, layout, axes))
+    return Geometry(entry, grid, fields + axes_and_strides(signature.form, layout, axes))
 
 
 def check_alignment(layout: Layout, addresses: Sequence[int]) -> None:
@@ -127,26 +129,28 @@ def _follows_kept_axes(layout: Layout, total: Operand) -> bool:
     return is_contiguous(sizes, steps, total.size)
 
 
-def _tiled(module: Module, entry: Entry, shape: Sequence[int]) -> tuple[tuple[int], list[int]]:
-    form, (*planes, rows, columns) = module.form, shape
+def _tiled(
+    signature: Signature, entry: Entry, shape: Sequence[int]
+) -> tuple[tuple[int], list[int]]:
+    form, (*planes, rows, columns) = signature.form, shape
     # A multiple of 64 starts each skinny tile at a whole cache line of 16-bit elements.
     width = form.tile**2 // rows // 64 * 64 if form.is_skinny else form.tile
     down, across = ceil_div(rows, form.tile), ceil_div(columns, width)
     tiles = math.prod(planes) * down * across
     fields = [field for n in (across, down, width // entry.lanes) for field in divisor(form, n)]
-    return (min(tiles, module.tuning.grid),), [*fields, tiles]
+    return (min(tiles, signature.tuning.grid),), [*fields, tiles]
 
 
 def _elementwise(
-    module: Module, entry: Entry, count: int, head: int
+    signature: Signature, entry: Entry, count: int, head: int
 ) -> tuple[tuple[int], list[int]]:
-    block, per_thread = module.tuning.block, module.in_flight(entry)
+    block, per_thread = signature.tuning.block, signature.in_flight(entry)
     vectors = (count - head) // entry.lanes
     edges = count - vectors * entry.lanes
     # A small array is done sooner by more blocks than by fewer that do more each.
     tiles = vectors // (block * per_thread) if vectors >= block * _WAVE // 4 else 0
     blocks = tiles + ceil_div(vectors - tiles * block * per_thread + edges, block)
-    return (min(blocks, module.tuning.grid),), [head, vectors, edges, tiles, blocks]
+    return (min(blocks, signature.tuning.grid),), [head, vectors, edges, tiles, blocks]
 
 
 def _in_vectors(layout: Layout, lanes: int) -> tuple[int, int]:

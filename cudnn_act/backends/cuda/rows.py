@@ -1,4 +1,4 @@
-"""The module and the launch geometry of a row kernel; see rows.cu."""
+"""The source and the launch geometry of a row kernel; see rows.cu."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from cudnn_act.support.sizes import ceil_div, fixed
 _WARP = 32
 
 
-class Module(NamedTuple):
+class RowSignature(NamedTuple):
     """All that a row kernel's source depends on. Of a row's length that is only its team."""
 
     program: Program
@@ -64,7 +64,7 @@ def _team(width: int, lanes: int, program: Program, tuning: Tuning) -> tuple[int
     return fixed(team), SEGMENT // ACCUMULATORS
 
 
-def module_of(task: Task, tuning: Tuning) -> Module:
+def signature_of(task: Task, tuning: Tuning) -> RowSignature:
     layout = task.layout
 
     def access(operand: Operand) -> Access:
@@ -86,7 +86,8 @@ def module_of(task: Task, tuning: Tuning) -> Module:
         is_large=layout.size >= 1 << 31 or not all(is_near(layout, o) for o in layout.operands),
         sums=len(layout.sums),
     )
-    return Module(task.program, form, *_team(layout.shape[-1], lanes, task.program, tuning), tuning)
+    team, vectors = _team(layout.shape[-1], lanes, task.program, tuning)
+    return RowSignature(task.program, form, team, vectors, tuning)
 
 
 def parts(groups: int, rows: int, width: int, tuning: Tuning) -> int:
@@ -94,10 +95,10 @@ def parts(groups: int, rows: int, width: int, tuning: Tuning) -> int:
     return min(ceil_div(tuning.wave, groups * threads), rows // tuning.least_share)
 
 
-def configure(module: Module, task: Task, addresses: Sequence[int]) -> geometry.Geometry:
-    layout, form, (groups, rows) = task.layout, module.form, task.rows
+def configure(signature: RowSignature, task: Task, addresses: Sequence[int]) -> geometry.Geometry:
+    layout, form, (groups, rows) = task.layout, signature.form, task.rows
     geometry.check_alignment(layout, addresses)
-    pieces = 2 if _rotates_halves(module.program) else 1
+    pieces = 2 if _rotates_halves(signature.program) else 1
     is_wide = layout.shape[-1] % (pieces * form.lanes) == 0 and not any(
         step % min(form.lanes * operand.size, VECTOR_BYTES)
         for operand, address in zip(layout.operands, addresses, strict=True)
@@ -113,7 +114,7 @@ def configure(module: Module, task: Task, addresses: Sequence[int]) -> geometry.
         layout.kept,
     ]
     fields += geometry.axes_and_strides(form, layout, range(form.rank))
-    grid = ceil_div(groups * parts, module.block // module.team)
+    grid = ceil_div(groups * parts, signature.block // signature.team)
     return geometry.Geometry(form.entries[0 if is_wide else -1], (grid,), fields)
 
 
@@ -127,9 +128,9 @@ def _print_places(places: Sequence[Place]) -> str:
 _NAMES = {Home.CARRIED: "KEPT"}
 
 
-def print_module(module: Module) -> str:
-    program, form, team, vectors, tuning = module
-    plan = module.schedule
+def print_module(signature: RowSignature) -> str:
+    program, form, team, vectors, tuning = signature
+    plan = signature.schedule
     steps = "".join(
         f"""
 struct Step{n} : Library {{
@@ -143,7 +144,7 @@ struct Step{n} : Library {{
     )
     statistic_of = dict(plan.loads + plan.stores)
     statistics = ", ".join(str(statistic_of.get(n, 0)) for n in range(len(form.dtypes)))
-    holds_sums = 0 < form.sums <= tuning.held_sums and module.block <= tuning.roomy_block
+    holds_sums = 0 < form.sums <= tuning.held_sums and signature.block <= tuning.roomy_block
     entries = "".join(
         f'extern "C" __global__ void __launch_bounds__(BLOCK, 1)\n'
         f"{entry.name}(const Arguments<Geometry> a) {{\n"
@@ -161,13 +162,13 @@ template <class...> struct Places {{}};
 {steps}
 using Steps = Places<{", ".join(f"Step{n}" for n in range(len(plan.steps)))}>;
 
-{source.print_operands(program, form, module.block, streaming=False)}\
+{source.print_operands(program, form, signature.block, streaming=False)}\
 constexpr int TEAM = {team}, VECTORS = {vectors}, LANES = {form.lanes};
 constexpr int STATISTICS = {plan.statistics}, CARRIED = {plan.carried};
 constexpr int STATISTIC_NUMBERS[] = {{{statistics}}};
 template <int K> constexpr int STATISTIC_OF = STATISTIC_NUMBERS[K];
 constexpr bool HOLDS_SUMS = {str(holds_sums).lower()};
-constexpr bool ROTATES_HALVES = {str(_rotates_halves(module.program)).lower()};
+constexpr bool ROTATES_HALVES = {str(_rotates_halves(signature.program)).lower()};
 
 {source.template("operands.cuh")}
 {source.template("rows.cu")}

@@ -15,7 +15,7 @@ from cudnn_act.formula.program import Program
 _HEAVY_FLOPS, _HUGE_FLOPS = 120, 600
 
 
-class Module(NamedTuple):
+class Signature(NamedTuple):
     """All that a module's source depends on. Sizes, addresses and numbers are not among it."""
 
     program: Program
@@ -41,11 +41,11 @@ def template(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
-def _print_entry(module: Module, entry: Entry) -> str:
+def _print_entry(signature: Signature, entry: Entry) -> str:
     # Left alone, ptxas aims for full occupancy and gets there by sinking each load to its first
     # use. Asking for fewer resident threads gives it the registers to keep the loads together.
-    program, form, tuning = module
-    in_flight = module.in_flight(entry)
+    program, form, tuning = signature
+    in_flight = signature.in_flight(entry)
     modest = in_flight > 1 and not form.sums and program.precision.width == 32
     blocks = max(tuning.resident // tuning.block, 1) if modest else 1
     return (
@@ -55,8 +55,8 @@ def _print_entry(module: Module, entry: Entry) -> str:
     )
 
 
-def print_module(module: Module) -> str:
-    program, form, tuning = module
+def print_module(signature: Signature) -> str:
+    program, form, tuning = signature
     calls = any(step.op.startswith("library") for step in program.instructions)
     skeleton = "summing.cu" if form.sums else "tiled.cu" if form.tile else "elementwise.cu"
     return f"""\
@@ -75,7 +75,7 @@ constexpr bool COMPENSATED = {str(form.compensated).lower()};
 {template("operands.cuh")}
 {template("process.cuh")}
 {template(skeleton)}
-{"".join(_print_entry(module, entry) for entry in form.entries)}"""
+{"".join(_print_entry(signature, entry) for entry in form.entries)}"""
 
 
 def print_prelude(program: Program, form: Form) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from cudnn_act.backends.base import Backend, Launch, Task
 from cudnn_act.backends.layout import Layout
 from cudnn_act.backends.opencl import driver, geometry
-from cudnn_act.backends.opencl.source import Module, module_of, print_module
+from cudnn_act.backends.opencl.source import Signature, print_module, signature_of
 from cudnn_act.devices.opencl import Context, pyopencl
 from cudnn_act.support.caches import built_once
 from cudnn_act.support.dtypes import DType
@@ -17,16 +17,16 @@ from cudnn_act.support.sizes import ceil_div, later
 
 
 @built_once(512)
-def built(module: Module, context: Context, tuning: geometry.Tuning) -> driver.Kernel:
-    options = f"-DLANES={tuning.lanes(module.program.precision)}", f"-DON_CPU={tuning.on_cpu:d}"
-    group = tuning.team if module.program.is_rowwise else tuning.group
-    return driver.Kernel(context, print_module(module), options, group)
+def built(signature: Signature, context: Context, tuning: geometry.Tuning) -> driver.Kernel:
+    options = f"-DLANES={tuning.lanes(signature.program.precision)}", f"-DON_CPU={tuning.on_cpu:d}"
+    group = tuning.team if signature.program.is_rowwise else tuning.group
+    return driver.Kernel(context, print_module(signature), options, group)
 
 
 class _Launch(Launch):
     def __init__(self, task: Task, context: Context, tuning: geometry.Tuning) -> None:
         program, operands = task.program, task.layout.operands
-        self._kernel = built(module_of(task), context, tuning)
+        self._kernel = built(signature_of(task), context, tuning)
         self._items, table = geometry.configure(task, tuning)
         self._items *= self._kernel.group if program.is_rowwise else 1
         self._table = context.constant(table)
@@ -55,7 +55,7 @@ class OpenCL(Backend):
         return f"pyopencl {pyopencl().VERSION_TEXT}, {driver.describe(driver.working_device())}"
 
     def source(self, task: Task) -> str:
-        return print_module(module_of(task))
+        return print_module(signature_of(task))
 
     def parts(self, layout: Layout) -> int:
         return geometry.parts(layout)

@@ -13,7 +13,7 @@ from cudnn_act.formula.program import Program
 from cudnn_act.support.dtypes import DType
 
 
-class Module(NamedTuple):
+class Signature(NamedTuple):
     """All that a kernel's source depends on. Ranks, sizes, strides and numbers are not among it.
 
     A driver takes tenths of a second to build even an empty program, so kinds of layout are told
@@ -29,13 +29,13 @@ class Module(NamedTuple):
     per_row: tuple[bool, ...] = ()
 
 
-def module_of(task: Task) -> Module:
+def signature_of(task: Task) -> Signature:
     layout = task.layout
     dtypes = tuple(operand.dtype for operand in layout.operands)
     if task.program.is_rowwise:
-        return Module(task.program, dtypes, len(layout.sums), False, task.per_row)
+        return Signature(task.program, dtypes, len(layout.sums), False, task.per_row)
     dense = all(map(layout.is_dense, layout.operands))
-    return Module(task.program, dtypes, len(layout.sums), dense)
+    return Signature(task.program, dtypes, len(layout.sums), dense)
 
 
 @functools.cache
@@ -43,11 +43,11 @@ def _template(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
-def print_module(module: Module) -> str:
-    program, dtypes, sums, dense, per_row = module
+def print_module(signature: Signature) -> str:
+    program, dtypes, sums, dense, per_row = signature
     listed = [f" DO({k}, {storage(dtype)})" for k, dtype in enumerate(dtypes)]
     first_sum = len(dtypes) - sums
-    formula = _print_schedule(module) if per_row else _print_function("formula", program)
+    formula = _print_schedule(signature) if per_row else _print_function("formula", program)
     return f"""\
 #define WIDTH {program.precision.width}
 
@@ -73,14 +73,14 @@ def _print_function(name: str, program: Program) -> str:
     return f"{head} {{\n{print_statements(program)}\n}}"
 
 
-def _print_step(module: Module, index: int, step: Step) -> str:
+def _print_step(signature: Signature, index: int, step: Step) -> str:
     """A step's function, and the macro ``STEP`` with its number, which runs it; see rows.cl."""
 
     def access(way: str, n: int, place: Place) -> str:
         if place.home is not Home.OPERAND:
             return f"{way}_{place.home.name}({n}, {place.number})"
-        way = "ADD" if place.number >= len(module.dtypes) - module.sums else way
-        return f"{way}_OPERAND({n}, {place.number}, {storage(module.dtypes[place.number])})"
+        way = "ADD" if place.number >= len(signature.dtypes) - signature.sums else way
+        return f"{way}_OPERAND({n}, {place.number}, {storage(signature.dtypes[place.number])})"
 
     writes = list(enumerate(step.writes))
     lines = [
@@ -103,8 +103,9 @@ def _print_step(module: Module, index: int, step: Step) -> str:
 """
 
 
-def _print_schedule(module: Module) -> str:
-    plan, types = schedule(module.program, module.per_row, 0), list(map(storage, module.dtypes))
+def _print_schedule(signature: Signature) -> str:
+    plan = schedule(signature.program, signature.per_row, 0)
+    types = list(map(storage, signature.dtypes))
     calls = [
         *(f"LOAD_STATISTIC({n}, {k}, {types[k]})" for k, n in plan.loads),
         *(f"STEP{index}" for index in range(len(plan.steps))),
@@ -113,7 +114,7 @@ def _print_schedule(module: Module) -> str:
     written = [place for step in plan.steps for place in step.writes]
     in_pairs = sum(1 << number for home, number in written if home is Home.ROTATE_PAIRS)
     return f"""\
-{"".join(_print_step(module, index, step) for index, step in enumerate(plan.steps))}\
+{"".join(_print_step(signature, index, step) for index, step in enumerate(plan.steps))}\
 #define EACH_STEP {" ".join(calls)}
 
 enum {{ STATISTICS = {plan.statistics}, REDUCTIONS = {plan.most_reductions} }};
