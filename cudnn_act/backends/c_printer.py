@@ -7,7 +7,9 @@ Every name in it is made up here, so nothing that a user wrote reaches a compile
 
 from __future__ import annotations
 
+import functools
 import math
+from importlib import resources
 
 import numpy as np
 
@@ -23,6 +25,12 @@ _OPERATORS = {
     **{"iadd": "{} + {}", "isub": "{} - {}", "iand": "{} & {}", "ior": "{} | {}"},
     **{"shl": "{} << {}", "shr": "{} >> {}", "abs": "fabs({})"},
 }
+
+
+@functools.cache
+def template(path: str) -> str:
+    """The text of a prelude or a skeleton, by its path within ``backends/``."""
+    return resources.files(__package__).joinpath(path).read_text("utf-8")
 
 
 def storage(dtype: DType) -> str:

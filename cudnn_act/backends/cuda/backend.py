@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from cudnn_act.support.sizes import ceil_div, later
 
 AnySignature: TypeAlias = Signature | rows.RowSignature
 _Kernels: TypeAlias = dict[str, Callable[..., object]]
+#: A kernel, its grid and its packed arguments.
+_Packed: TypeAlias = tuple[Callable[..., object], tuple[int, ...], object]
 
 
 def _target(device: gpu.Gpu) -> str:
@@ -59,26 +61,21 @@ def loaded(signature: AnySignature, device: gpu.Gpu) -> _Kernels:
         return {entry.name: raw.get_function(entry.name) for entry in signature.form.entries}
 
 
-class _Configured(NamedTuple):
-    """What a launch needs beside its addresses and scalars, for one alignment of its operands."""
-
-    kernel: Callable[..., object]
-    grid: tuple[int, ...]
-    #: The kernel's ``Arguments`` between ``data`` and ``uniforms``.
-    geometry: list[int]
-
-
 class _Launch(Launch):
     def __init__(
-        self, task: Task, signature: AnySignature, kernels: _Kernels, aligned: _Configured
+        self, task: Task, signature: AnySignature, kernels: _Kernels, aligned: geometry.Geometry
     ) -> None:
         self._task, self._signature, self._kernels = task, signature, kernels
         self._operands = [(operand.slot, operand.offset) for operand in task.layout.operands]
         self._block = (signature.block,)
         uniforms = ceil_div(max(task.program.uniforms, 1) * task.program.precision.width, 64) * 8
-        self._pack, self._by_value = _packing(len(self._operands), len(aligned.geometry), uniforms)
-        self._aligned = _packed(aligned)
+        self._pack, self._by_value = _packing(len(self._operands), len(aligned.fields), uniforms)
+        self._aligned = self._packed(aligned)
         self._unaligned: dict[tuple[int, ...], _Packed] = {}
+
+    def _packed(self, chosen: geometry.Geometry) -> _Packed:
+        entry, grid, fields = chosen
+        return self._kernels[entry.name], grid, struct.pack(f"={len(fields)}Q", *fields)
 
     def _arguments(self, pointers: Sequence[int], scalars: bytes) -> _Packed:
         addresses, low_bits = [], 0
@@ -93,8 +90,8 @@ class _Launch(Launch):
     def _realigned(self, addresses: Sequence[int]) -> _Packed:
         alignment = tuple([address % VECTOR_BYTES for address in addresses])
         if (found := self._unaligned.get(alignment)) is None:
-            configured = _configure(self._task, self._signature, self._kernels, alignment)
-            found = self._unaligned[alignment] = _packed(configured)
+            chosen = geometry_of(self._signature, self._task, alignment)
+            found = self._unaligned[alignment] = self._packed(chosen)
         return found
 
     def __call__(self, pointers: Sequence[int], scalars: bytes, queue: gpu.GpuQueue) -> None:
@@ -108,21 +105,6 @@ class _Launch(Launch):
         # All-zero arguments mean no elements, so this loads the kernel and touches nothing.
         kernel((1,), block, (np.zeros_like(arguments),), stream=queue)
         return lambda queue: kernel(grid, block, (arguments,), stream=queue)
-
-
-_Packed: TypeAlias = tuple[Callable[..., object], tuple[int, ...], object]
-
-
-def _configure(
-    task: Task, signature: AnySignature, kernels: _Kernels, alignment: Sequence[int]
-) -> _Configured:
-    entry, grid, fields = geometry_of(signature, task, alignment)
-    return _Configured(kernels[entry.name], grid, fields)
-
-
-def _packed(configured: _Configured) -> _Packed:
-    kernel, grid, fields = configured
-    return kernel, grid, struct.pack(f"={len(fields)}Q", *fields)
 
 
 @functools.lru_cache(maxsize=256)
@@ -166,7 +148,7 @@ class Cuda(Backend):
     def prepare(self, task: Task, device: gpu.Gpu) -> Launch:
         signature = self.signature(task := paired_up(task))
         kernels = loaded(signature, device)
-        aligned = _configure(task, signature, kernels, [0] * len(task.layout.operands))
+        aligned = geometry_of(signature, task, [0] * len(task.layout.operands))
         return later(_Launch, task, signature, kernels, aligned)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudnn_act.backends.base import Task
+from cudnn_act.backends.c_printer import template
 from cudnn_act.backends.cuda import geometry, source
 from cudnn_act.backends.cuda.form import (
     VECTOR_BYTES,
@@ -170,6 +171,6 @@ template <int K> constexpr int STATISTIC_OF = STATISTIC_NUMBERS[K];
 constexpr bool HOLDS_SUMS = {str(holds_sums).lower()};
 constexpr bool ROTATES_HALVES = {str(_rotates_halves(signature.program)).lower()};
 
-{source.template("operands.cuh")}
-{source.template("rows.cu")}
+{template("cuda/operands.cuh")}
+{template("cuda/rows.cu")}
 {entries}"""

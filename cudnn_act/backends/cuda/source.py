@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import textwrap
-from importlib import resources
 from typing import NamedTuple
 
-from cudnn_act.backends.c_printer import print_statements, storage
+from cudnn_act.backends.c_printer import print_statements, storage, template
 from cudnn_act.backends.cuda.form import Entry, Form, Tuning
 from cudnn_act.formula.program import Program
 
@@ -34,11 +32,6 @@ class Signature(NamedTuple):
             return 1
         narrow = 2 if entry.lanes < self.form.lanes else 1
         return max(self.tuning.vectors * narrow // self.form.streams, 1)
-
-
-@functools.cache
-def template(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
 def _print_entry(signature: Signature, entry: Entry) -> str:
@@ -72,9 +65,9 @@ constexpr bool CALLS_LIBRARY = {str(calls).lower()};
 constexpr bool INNER_SUMMED = {str(form.inner_summed).lower()};
 constexpr bool COMPENSATED = {str(form.compensated).lower()};
 
-{template("operands.cuh")}
-{template("process.cuh")}
-{template(skeleton)}
+{template("cuda/operands.cuh")}
+{template("cuda/process.cuh")}
+{template("cuda/" + skeleton)}
 {"".join(_print_entry(signature, entry) for entry in form.entries)}"""
 
 
@@ -85,7 +78,7 @@ using real = {"float" if single else "double"};
 using bits = unsigned {"int" if single else "long long"};
 using Index = {"long long" if form.is_large else "unsigned int"};
 
-{template("prelude.cuh")}
+{template("cuda/prelude.cuh")}
 // This kernel's formula and operands.
 """
 

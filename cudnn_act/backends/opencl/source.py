@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-from importlib import resources
 from typing import NamedTuple
 
 from cudnn_act.backends.base import Task
-from cudnn_act.backends.c_printer import print_statements, storage
+from cudnn_act.backends.c_printer import print_statements, storage, template
 from cudnn_act.formula.phases import ROTATED_BYTES, Home, Place, Step, schedule
 from cudnn_act.formula.program import Program
 from cudnn_act.support.dtypes import DType
@@ -38,20 +36,16 @@ def signature_of(task: Task) -> Signature:
     return Signature(task.program, dtypes, len(layout.sums), dense)
 
 
-@functools.cache
-def _template(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text("utf-8")
-
-
 def print_module(signature: Signature) -> str:
     program, dtypes, sums, dense, per_row = signature
     listed = [f" DO({k}, {storage(dtype)})" for k, dtype in enumerate(dtypes)]
     first_sum = len(dtypes) - sums
     formula = _print_schedule(signature) if per_row else _print_function("formula", program)
+    skeleton = "rows.cl" if per_row else "summing.cl" if sums else "elementwise.cl"
     return f"""\
 #define WIDTH {program.precision.width}
 
-{_template("prelude.cl")}
+{template("opencl/prelude.cl")}
 // This kernel's formula and operands.
 
 {formula}
@@ -63,9 +57,9 @@ enum {{ ROWWISE = {int(bool(per_row))} }};
 #define EACH_OUTPUT(DO){"".join(listed[program.inputs : first_sum])}
 #define EACH_SUM(DO){"".join(listed[first_sum:])}
 
-{_template("addressing.cl")}
-{_template("operands.cl")}
-{_template("rows.cl" if per_row else "summing.cl" if sums else "elementwise.cl")}"""
+{template("opencl/addressing.cl")}
+{template("opencl/operands.cl")}
+{template("opencl/" + skeleton)}"""
 
 
 def _print_function(name: str, program: Program) -> str:
