@@ -8,7 +8,6 @@ this module, and each decides for itself whether a match may be replaced.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -84,28 +83,42 @@ def _gated(name: str, argument: _Polynomial, factor: float = 1.0) -> _Polynomial
 _X = _line(1.0)
 _HALVES = {(1, 0): 0.5, (1, 1): 0.5}
 _CUBIC = _Polynomial({(1, 0): _GELU_LINEAR, (3, 0): _GELU_LINEAR * _GELU_CUBIC})
+_X_PLUS_THREE = _Polynomial({(1, 0): 1.0, (0, 0): 3.0})
+_ABS_PLUS_ONE = _Polynomial({(0, 1): 1.0, (0, 0): 1.0}, ("abs", _X))
 
-_Formula = tuple[_Polynomial, Op, tuple[Any, ...]]
-_FORMULAS: tuple[_Formula, ...] = (
-    (_Polynomial(_HALVES, ("tanh", _CUBIC)), ops.gelu, ("tanh",)),
-    (_Polynomial(_HALVES, ("erf", _line(_ROOT_HALF))), ops.gelu, ()),
-    (_gated("sigmoid", _X), ops.silu, ()),
-    (_gated("sigmoid", _line(1.702)), ops.quick_gelu, ()),
-    (_gated("tanh", _applied("softplus", _X)), ops.mish, ()),
-    (_gated("hardsigmoid", _X), ops.hardswish, ()),
-    (_gated("relu6", _Polynomial({(1, 0): 1.0, (0, 0): 3.0}), 1 / 6), ops.hardswish, ()),
-    (_gated("reciprocal", _Polynomial({(0, 1): 1.0, (0, 0): 1.0}, ("abs", _X))), ops.softsign, ()),
-)
+#: An op's formula, the op and its parameters.
+_Candidate = tuple[_Polynomial, Op, tuple[Any, ...]]
+#: The activations that have no free parameter, by the name of their outermost function.
+_CANDIDATES: dict[str, list[_Candidate]] = {
+    "erf": [(_Polynomial(_HALVES, ("erf", _line(_ROOT_HALF))), ops.gelu, ())],
+    "hardsigmoid": [(_gated("hardsigmoid", _X), ops.hardswish, ())],
+    "reciprocal": [(_gated("reciprocal", _ABS_PLUS_ONE), ops.softsign, ())],
+    "relu6": [(_gated("relu6", _X_PLUS_THREE, 1 / 6), ops.hardswish, ())],
+    "sigmoid": [
+        (_gated("sigmoid", _X), ops.silu, ()),
+        (_gated("sigmoid", _line(1.702)), ops.quick_gelu, ()),
+    ],
+    "tanh": [
+        (_Polynomial(_HALVES, ("tanh", _CUBIC)), ops.gelu, ("tanh",)),
+        (_gated("tanh", _applied("softplus", _X)), ops.mish, ()),
+    ],
+}
 
 
-def _formulas(argument: _Polynomial) -> Iterator[_Formula]:
-    """The formulas to try on a value whose function has this argument, the most specific first."""
-    yield from _FORMULAS
+def _recognised(polynomial: _Polynomial, tolerance: float) -> _Candidate | None:
+    if polynomial.function is None:
+        return None
+    name, argument = polynomial.function
+    candidates = [*_CANDIDATES.get(name, ())]
     slope = argument.terms.get((1, 0), math.nan)
-    if math.isfinite(slope):
-        yield _gated("sigmoid", _line(slope)), ops.swish, (slope,)
-        if slope > 0:  # otherwise elu would bend the positive half of x
-            yield _applied("elu", _line(slope), 1 / slope), ops.celu, (1 / slope,)
+    if name == "sigmoid" and math.isfinite(slope):
+        candidates.append((_gated(name, _line(slope)), ops.swish, (slope,)))
+    if name == "elu" and 0 < slope < math.inf:  # a negative slope would bend the other half of x
+        candidates.append((_applied(name, _line(slope), 1 / slope), ops.celu, (1 / slope,)))
+    for candidate in candidates:
+        if polynomial.agrees(candidate[0], tolerance):
+            return candidate
+    return None
 
 
 def _combined(
@@ -147,7 +160,20 @@ class _Expansion(NamedTuple):
     """A value as a polynomial in some ``x``, which lies ``depth`` equations before it."""
 
     polynomial: _Polynomial
-    depth: int = 0
+    depth: int
+
+
+_ITSELF = _Expansion(_X, 0)
+
+
+def _expanded(name: str, operands: Sequence[Any]) -> _Expansion | None:
+    """``operands`` has None for each one that has no expansion in this ``x``."""
+    if None in operands:
+        return None
+    polynomials, depths = zip(*operands, strict=True)
+    depth = 1 + max(depths)
+    polynomial = _multiplied_out(name, polynomials) if depth <= _MOST_DEPTH else None
+    return polynomial and _Expansion(polynomial, depth)
 
 
 def activations(
@@ -159,34 +185,26 @@ def activations(
     and applies to each coefficient. Where a result is an activation of several values, as of both
     ``x`` and ``x * 1``, the earliest of them comes first.
     """
-    number_of = functools.cache(number_of)
     # For each value, its expansions by their x. Every value is also an x itself.
     known: dict[Any, dict[Any, _Expansion]] = {}
-
-    def expansion(operand: Any, x: Any) -> _Expansion | None:
-        if x in known[operand]:
-            return known[operand][x]
-        return None if (number := number_of(operand)) is None else _Expansion(_constant(number))
-
+    # For each operand that is a number, its expansion in any other x.
+    numbers: dict[Any, _Expansion] = {}
     for result, name, operands in equations:
-        xs = [x for each in operands for x in known.setdefault(each, {each: _Expansion(_X)})]
+        xs: dict[Any, _Expansion] = {}
+        for operand in operands:
+            if operand not in known:
+                known[operand] = {operand: _ITSELF}
+                if (number := number_of(operand)) is not None:
+                    numbers[operand] = _Expansion(_constant(number), 0)
+            xs |= known[operand]
         found = {}
-        for x in dict.fromkeys(xs):
-            parts = [part for each in operands if (part := expansion(each, x))]
-            if len(parts) < len(operands):
-                continue
-            polynomial = _multiplied_out(name, [part.polynomial for part in parts])
-            depth = 1 + max(part.depth for part in parts)
-            if polynomial and depth <= _MOST_DEPTH:
-                found[x] = _Expansion(polynomial, depth)
-        known[result] = {**found, result: _Expansion(_X)}
+        for x in xs:
+            parts = [known[each].get(x) or numbers.get(each) for each in operands]
+            if expansion := _expanded(name, parts):
+                found[x] = expansion
+        known[result] = found | {result: _ITSELF}
         if len(operands) == 2:  # a function alone is already one op
             for x in sorted(found, key=lambda x: -found[x].depth):
-                if formula := _recognised(found[x].polynomial, tolerance):
-                    _, op, parameters = formula
+                if candidate := _recognised(found[x].polynomial, tolerance):
+                    _, op, parameters = candidate
                     yield Activation(result, op, x, parameters)
-
-
-def _recognised(polynomial: _Polynomial, tolerance: float) -> _Formula | None:
-    formulas = _formulas(polynomial.function[1]) if polynomial.function else ()
-    return next((each for each in formulas if polynomial.agrees(each[0], tolerance)), None)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from cudnn_act.decompositions import INEXACT_NUMBERS
 from cudnn_act.onnx.protos import STANDARD
 
 _KEY = "cudnn_act.constant"
@@ -20,12 +22,27 @@ def of(value: ir.Value | None) -> NDArray[Any] | None:
     return None if value is None else value.meta.get(_KEY)
 
 
-def stands_for(constant: NDArray[Any] | None, ideal: float) -> bool:
-    """Whether it is ``ideal``, rounded up or down if its type cannot hold that."""
-    if constant is None or constant.dtype.kind == "i":
-        return constant is not None and bool(constant.item() == ideal)
+def meant(value: ir.Value | None) -> float | None:
+    """The number that ``value`` always holds, or the number of a formula that it stands for.
+
+    A float16 1.414 means √2. Comparing each constant in its own type is stricter than a tolerance
+    for their products could be.
+    """
+    constant = of(value)
+    return None if constant is None else _unrounded(constant.flat[0])
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _unrounded(number: Any) -> float:
+    return next((ideal for ideal in INEXACT_NUMBERS if stands_for(number, ideal)), float(number))
+
+
+def stands_for(number: Any, ideal: float) -> bool:
+    """Whether a NumPy scalar is ``ideal``, rounded up or down if its type cannot hold that."""
+    if number.dtype.kind == "i":
+        return bool(number == ideal)
     with np.errstate(all="ignore"):
-        below, above = np.nextafter(constant.ravel(), np.array([-np.inf, np.inf], constant.dtype))
+        below, above = np.nextafter(number, np.array([-np.inf, np.inf], number.dtype))
     return float(below) < ideal < float(above)
 
 

@@ -1,37 +1,66 @@
-"""Finding activations in a scratch copy of a model, which is annotated and reordered freely."""
+"""Finding activations in a scratch copy of a model, which is annotated freely."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 import onnx_ir as ir
-from onnxscript.rewriter import pattern
 
+from cudnn_act.decompositions import Activation, Equation, activations
 from cudnn_act.onnx import constants
-from cudnn_act.onnx.patterns import RULES, Attributes, Rule
-from cudnn_act.onnx.protos import bodies, one_line
+from cudnn_act.onnx.protos import STANDARD, bodies, one_line
 
-#: The op types met on the way up from a node, always through the first operand.
-_Spine = tuple[str, ...]
+#: The ops that activations are spelled with: each one's name in an equation, and its operands.
+_SPELLINGS = {
+    "Abs": ("abs", 1),
+    "Add": ("add", 2),
+    "Clip": ("relu6", 1),
+    "Div": ("div", 2),
+    "Elu": ("elu", 1),
+    "Erf": ("erf", 1),
+    "HardSigmoid": ("hardsigmoid", 1),
+    "Mul": ("mul", 2),
+    "Pow": ("pow", 2),
+    "Sigmoid": ("sigmoid", 1),
+    "Softplus": ("softplus", 1),
+    "Sum": ("add", 2),
+    "Tanh": ("tanh", 1),
+}
+
+#: The standard op for each of this library's that has one.
+_OP_TYPES = {
+    "celu": "Celu",
+    "gelu": "Gelu",
+    "hardswish": "HardSwish",
+    "mish": "Mish",
+    "silu": "Swish",
+    "softsign": "Softsign",
+    "swish": "Swish",
+}
+
+#: ``constants.meant`` undoes the rounding of each constant, so only float64's own errors remain.
+_TOLERANCE = 1e-15
 
 
 class Match(NamedTuple):
     """``nodes``, of which the first gives the result, mean ``op_type(x)`` from ``opset`` on."""
 
     op_type: str
-    attributes: Attributes
+    attributes: dict[str, float | str]
     x: ir.Value
     nodes: Sequence[ir.Node]
     opset: int
 
 
 def analyse(light: onnx.ModelProto) -> ir.Model:
-    """The model with its types inferred, its constants noted and its operands in order."""
+    """The model with its types inferred and its constants noted."""
     # Without types, less is fused; that is no reason to refuse the model.
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         light = onnx.shape_inference.infer_shapes(light)
@@ -50,7 +79,7 @@ def analyse(light: onnx.ModelProto) -> ir.Model:
         if model.functions:
             _type_function_inputs(model, graphs)
         for graph in graphs:
-            _normalise(graph, {})
+            _note_constants(graph)
     except (ir.serde.SerdeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -91,68 +120,88 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
-def _normalise(graph: ir.Graph, depths: dict[ir.Value | None, int]) -> None:
-    def depth(value: ir.Value | None) -> int:
-        return depths.get(value, 0) if constants.of(value) is None else -1
-
+def _note_constants(graph: ir.Graph) -> None:
     constants.note_initializers(graph)
     for node in graph:
         constants.note_output(node)
-        operands = node.inputs
-        reach = [depth(operand) for operand in operands]
-        if node.op_type == "Sum" and node.domain == "" and len(operands) == 2:
-            node.op_type = "Add"
-        if node.op_type in ("Add", "Mul") and len(reach) == 2 and reach[0] < reach[1]:
-            node.replace_input_with(0, operands[1])
-            node.replace_input_with(1, operands[0])
-        depths.update(dict.fromkeys(node.outputs, max([0, *reach]) + 1))
         for subgraph in subgraphs(node):
-            _normalise(subgraph, depths)
+            _note_constants(subgraph)
 
 
-class _SpineOfPattern:
-    """Stands in for onnxscript's ``op``, to read a pattern's spine off its own definition."""
+def matches(graph: ir.Graph, opset: int, kept: Container[str | None]) -> Iterator[Match]:
+    """The activations in one graph whose intermediate values are neither read nor ``kept``.
 
-    def __getattr__(self, op_type: str) -> Callable[..., _Spine]:
-        return lambda first, *rest: (op_type, *first)
-
-
-@functools.cache
-def _rules_by_spine() -> dict[_Spine, list[tuple[Rule, pattern.Pattern]]]:
-    """Every beginning of a spine is a key. This spares nearly all nodes the slow matcher."""
-    index: dict[_Spine, list[tuple[Rule, pattern.Pattern]]] = {}
-    for rule in RULES:
-        spine = rule.form(_SpineOfPattern(), ())
-        for length in range(len(spine) + 1):
-            index.setdefault(spine[:length], [])
-        index[spine].append((rule, pattern.Pattern(rule.form)))
-    return index
-
-
-def _candidates(root: ir.Node) -> Iterator[tuple[Rule, pattern.Pattern]]:
-    node: ir.Node | None = root
-    spine: _Spine = ()
-    index = _rules_by_spine()
-    while node is not None and node.inputs and (spine := (*spine, node.op_type)) in index:
-        yield from index[spine]
-        node = node.inputs[0].producer() if node.inputs[0] else None
+    No two of them have a node in common.
+    """
+    taken: set[ir.Node] = set()
+    for found in activations(filter(None, map(_equation, graph)), constants.meant, _TOLERANCE):
+        op_type, x, nodes = _OP_TYPES.get(found.op.__name__), found.x, _nodes_of(found)
+        if op_type is None or not taken.isdisjoint(nodes) or _may_raise_rank(x, nodes):
+            continue
+        intermediates = (node.outputs[0] for node in nodes[1:])
+        if any(value.name in kept or _is_read_outside(value, nodes) for value in intermediates):
+            continue
+        attributes, dtypes = _attributes(found, nodes), _possible_types(x, nodes, opset)
+        needed = _first_opset(op_type, dtypes, opset)
+        if attributes is not None and needed and not _onnxruntime_lacks(op_type, dtypes, needed):
+            taken.update(nodes)
+            yield Match(op_type, attributes, x, nodes, needed)
 
 
-def matches(model: ir.Model, graph: ir.Graph, opset: int) -> Iterator[Match]:
-    """The activations in one graph whose intermediate values nothing else reads."""
-    for root in graph:
-        for rule, matcher in _candidates(root):
-            found = matcher.match(model, graph, root)
-            if not found or any(node.graph is not graph for node in found.nodes):
-                continue
-            x, attributes = found.bindings["x"], rule.attributes(found)
-            if x is None or attributes is None or _may_raise_rank(x, found.nodes):
-                continue
-            dtypes = _possible_types(x, found.nodes, opset)
-            needed = _first_opset(rule.op_type, dtypes, opset)
-            if needed and not _onnxruntime_lacks(rule.op_type, dtypes, needed):
-                yield Match(rule.op_type, attributes, x, found.nodes, needed)
-                break
+def _equation(node: ir.Node) -> Equation | None:
+    """What the node computes, if it may be part of an activation."""
+    if node.op_type not in _SPELLINGS or node.domain not in STANDARD or len(node.outputs) != 1:
+        return None
+    name, count = _SPELLINGS[node.op_type]
+    operands, rest = node.inputs[:count], list(map(constants.meant, node.inputs[count:]))
+    if len(operands) < count or None in operands or rest != ([0, 6] if name == "relu6" else []):
+        return None
+    if name == "elu" and not _attribute_is(node, "alpha", 1, default=1.0):
+        return None
+    if name == "hardsigmoid" and not (
+        _attribute_is(node, "alpha", 1 / 6, default=0.2)
+        and _attribute_is(node, "beta", 0.5, default=0.5)
+    ):
+        return None
+    return Equation(node.outputs[0], name, operands)
+
+
+def _attribute_is(node: ir.Node, name: str, ideal: float, default: float) -> bool:
+    value = node.attributes[name].value if name in node.attributes else default
+    return isinstance(value, float) and constants.stands_for(np.float32(value), ideal)
+
+
+def _nodes_of(found: Activation) -> list[ir.Node]:
+    """The nodes between the activation's input and its result, the result's own first."""
+    nodes = [found.result.producer()]
+    for node in nodes:  # the list grows
+        for value in node.inputs:
+            is_computed = value is not found.x and constants.of(value) is None
+            if is_computed and value.producer() not in nodes:
+                nodes.append(value.producer())
+    return nodes
+
+
+def _is_read_outside(value: ir.Value, nodes: Sequence[ir.Node]) -> bool:
+    return value.is_graph_output() or any(use.node not in nodes for use in value.uses())
+
+
+def _attributes(found: Activation, nodes: Sequence[ir.Node]) -> dict[str, float | str] | None:
+    """The attributes of the standard op, or None if they cannot say exactly what the nodes do."""
+    if not found.parameters:
+        return {}
+    (parameter,) = found.parameters
+    if isinstance(parameter, str):
+        return {"approximate": parameter}
+    # The parameter is Celu's or Swish's alpha. It must be the nodes' one constant, and a float32.
+    given = [v for node in nodes for v in node.inputs if v is not found.x]
+    stored = {float(c.item()): v for v in given if (c := constants.of(v)) is not None}
+    if len(stored) != 1:
+        return None
+    ((alpha, value),) = stored.items()
+    is_float32 = abs(alpha) < 2.0**127 and float(np.float32(alpha)) == alpha
+    is_parameter = math.isclose(constants.meant(value) or 0, parameter, rel_tol=_TOLERANCE)
+    return {"alpha": alpha} if is_float32 and is_parameter else None
 
 
 def _onnxruntime_lacks(op_type: str, dtypes: frozenset[str], opset: int) -> bool:

@@ -1,7 +1,7 @@
 """Replacing decomposed activations by standard ops.
 
 Matches are found in a scratch copy and then spliced into the protobuf itself. A round trip through
-onnx-ir and onnxscript's own replacement would also rename values and add value_info and metadata.
+onnx-ir would also rename values and add value_info and metadata.
 """
 
 from __future__ import annotations
@@ -57,25 +57,21 @@ def rewrite(
     scratch = matching.analyse(light)
     report = Report(collections.Counter(), collections.Counter())
     version = protos.opset_of(model)
-    _rewrite_body(scratch, model.graph, scratch.graph, version, report)
+    _rewrite_body(model.graph, scratch.graph, version, report)
     for function in model.functions:
         twin = scratch.functions[function.domain, function.name, function.overload]
-        _rewrite_body(scratch, function, twin.graph, protos.opset_of(function), report)
+        _rewrite_body(function, twin.graph, protos.opset_of(function), report)
     return report
 
 
-def _rewrite_body(
-    scratch: ir.Model, root: Body, twin: ir.Graph, opset: int | None, report: Report
-) -> None:
+def _rewrite_body(root: Body, twin: ir.Graph, opset: int | None, report: Report) -> None:
     if opset is None:
         return
     pairs = list(_pair(root, twin))
     annotated = {name for body, _ in pairs for name in _annotated(body)}
     chosen = []
     for _, graph in pairs:
-        for match in matching.matches(scratch, graph, opset):
-            if any(node.outputs[0].name in annotated for node in match.nodes[1:]):
-                continue
+        for match in matching.matches(graph, opset, annotated):
             if match.opset == opset:
                 report.fused[match.op_type] += 1
                 chosen.append(match)

@@ -49,6 +49,11 @@ FORMS = {
         *("Gelu", 20),
         "q = Mul(cubic, x)  c = Mul(q, x)  k = Mul(c, x)" + TANH + HALF_LAST,
     ),
+    "tanh gelu with x factored out": (
+        *("Gelu", 20),
+        "q = Mul(x, x)  c = Mul(q, cubic)  s = Add(c, one)  l = Mul(x, linear)  u = Mul(l, s)"
+        "  t = Tanh(u)  g = Add(t, one) " + HALF_ON_X,
+    ),
     "silu": ("Swish", 24, "s = Sigmoid(x)  y = Mul(x, s)"),
     "quick gelu": ("Swish", 24, "t = Mul(x, quick)  s = Sigmoid(t)  y = Mul(x, s)"),
     "softsign": ("Softsign", 1, SOFTSIGN),
@@ -134,6 +139,7 @@ TRAPS = {
     "an infinite alpha": model(CELU, a=np.inf),
     "a NaN alpha": model(CELU, a=np.nan),
     "two alphas": model(CELU.replace("Mul(a", "Mul(b"), a=2, b=2.0000002),
+    "two roundings of one alpha": model(CELU.replace("Mul(a", "Mul(b"), a=1.4142135, b=1.4142137),
     "an Elu with its own alpha": model(CELU.replace("Elu", "Elu<alpha=2.0>"), a=2),
     "a reversed Div": model(CELU.replace("x, a", "a, x"), a=2),
     "a vector constant": model(CELU, a=[1, 2, 3, 4]),
@@ -165,6 +171,20 @@ TRAPS = {
 @pytest.mark.parametrize("trap", TRAPS)
 def test_a_lookalike_is_left_alone(fused, trap):
     assert fused(TRAPS[trap]) == TRAPS[trap]
+
+
+@pytest.mark.parametrize("alpha", [1, 3, 2**0.5, 1 / 6])
+@pytest.mark.parametrize(("name", "constant"), [("celu", "a"), ("quick gelu", "quick")])
+def test_an_alpha_is_kept_as_stored_even_if_it_occurs_in_another_formula(
+    fused, name, constant, alpha
+):
+    (node,) = fused(form(name, **{constant: alpha})).graph.node
+    assert (node.attribute[0].f if node.attribute else 1) == np.float32(alpha)
+
+
+def test_an_activation_that_lies_inside_another_spelling_of_itself_is_fused_once(fused):
+    before = model("s = Sigmoid(x)  p = Mul(x, s)  y = Mul(p, one)", one=1)
+    assert op_types(fused(before)) == ["Swish", "Mul"]
 
 
 def test_an_initializer_that_is_also_an_input_is_no_constant(fused):
@@ -200,6 +220,7 @@ def test_constants_are_compared_at_the_precision_of_their_type():
         return fuse(model(GELU, inputs=f"{text}[3] x", outputs=f"{text}[3] y", **values))
 
     assert op_types(gelu("float16", np.float16, 1.414)) == ["Gelu"]
+    assert "Gelu" not in op_types(gelu("float16", np.float16, 1.413))  # the next one down
     assert op_types(gelu("double", np.float64, 2**0.5)) == ["Gelu"]
     assert "Gelu" not in op_types(gelu("double", np.float64, 1.4142135))
 
