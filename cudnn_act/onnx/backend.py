@@ -11,16 +11,16 @@ from onnx import helper
 from onnx.backend import base
 
 from cudnn_act.errors import BackendUnavailableError, shown
-from cudnn_act.onnx import devices, regions
+from cudnn_act.onnx import devices, grouping
+from cudnn_act.onnx.assignments import BOOL, Tensor
 from cudnn_act.onnx.lowering import Lowering
 from cudnn_act.onnx.recycling import Recycler
-from cudnn_act.onnx.steps import BOOL, Tensor
 
 
 class Backend(base.Backend):
     """Runs graphs of elementwise ops on ``"CPU"``, ``"CUDA"`` or ``"CUDA:n"``.
 
-    Each connected region with one output is a single kernel. Keyword arguments that are meant for
+    Each connected group of nodes with one output is a single kernel. Keyword arguments meant for
     other backends or for ONNX's test runner are ignored.
     """
 
@@ -75,14 +75,14 @@ class Backend(base.Backend):
 class Prepared(base.BackendRep):
     """A model that is ready to run, from any number of threads."""
 
-    def __init__(self, model: onnx.ModelProto, device: devices.Host) -> None:
+    def __init__(self, model: onnx.ModelProto, device: devices.OnCpu) -> None:
         graph = Lowering(model)
         self._device = device
         self._inputs, self._outputs = graph.inputs, graph.outputs
         self._shapes = {value.name: _declared_shape(value) for value in model.graph.input}
         self._required = [name for name in graph.inputs if name not in graph.defaults]
         self._result = base.namedtupledict("Outputs", [v.name for v in model.graph.output])
-        self._kernels = regions.kernels(graph.steps, set(graph.outputs), graph.stored)
+        self._kernels = grouping.kernels(graph.assignments, set(graph.outputs), graph.stored)
         outputs = set(graph.outputs)
         self._recyclers = {k: Recycler(k) for k in self._kernels if k.output in outputs}
         self._likes = {d: device.keep(np.zeros((), d)) for d in {k.dtype for k in self._kernels}}
@@ -90,7 +90,7 @@ class Prepared(base.BackendRep):
         self._constants = {graph.inputs[n]: device.keep(a) for n, a in graph.defaults.items()}
         for tensor in self._last_reader:
             if tensor.data is not None:
-                number = regions.is_number(tensor)
+                number = grouping.is_number(tensor)
                 self._constants[tensor] = float(tensor.data) if number else device.keep(tensor.data)
         for tensor in graph.outputs:
             self._last_reader.pop(tensor, None)

@@ -14,7 +14,7 @@ from cudnn_act.devices import cuda, gpu
 from cudnn_act.errors import BackendUnavailableError, shown
 
 
-class Host:
+class OnCpu:
     """``"CPU"``."""
 
     arrays = "a NumPy array"
@@ -34,7 +34,7 @@ class Host:
         return array
 
 
-class Cuda(Host):
+class OnGpu(OnCpu):
     """``"CUDA"`` or ``"CUDA:n"``."""
 
     def __init__(self, index: int) -> None:
@@ -60,8 +60,8 @@ class Cuda(Host):
         return cupy_arrays.LIBRARY.download(array)
 
 
-def named(device: str) -> Host:
+def named(device: str) -> OnCpu:
     if not (isinstance(device, str) and re.fullmatch(r"CPU(:0)?|CUDA(:[0-9]+)?", device)):
         raise ValueError(f"device must be 'CPU', 'CUDA' or 'CUDA:n', got {shown(device)}")
     kind, _, index = device.partition(":")
-    return Host() if kind == "CPU" else Cuda(int(index or 0))
+    return OnCpu() if kind == "CPU" else OnGpu(int(index or 0))

@@ -20,7 +20,7 @@ from cudnn_act.onnx import protos
 _UNREADABLE = (message.DecodeError, text_format.Error, json_format.Error, onnx.parser.ParseError)
 
 
-class _Extent(NamedTuple):
+class _ByteRange(NamedTuple):
     """Where an external tensor lies. A ``length`` of -1 reaches to the end of the file."""
 
     file: Path
@@ -41,13 +41,13 @@ class ModelFile:
                 "export or download it again"
             ) from None
         protos.check(self.model)
-        self._data_files = {self._extent(tensor).file for tensor in self._external()}
+        self._data_files = {self._byte_range(tensor).file for tensor in self._external()}
         for tensor in self._external():
             tensor.ClearField("raw_data")  # which onnx would write into the data file
 
     def load(self, tensor: onnx.TensorProto) -> None:
         """Bring one external tensor's data into it."""
-        path, offset, length = self._extent(tensor)
+        path, offset, length = self._byte_range(tensor)
         with path.open("rb") as file:
             file.seek(offset)
             tensor.raw_data = file.read(length)
@@ -72,7 +72,7 @@ class ModelFile:
     def _external(self) -> Iterator[onnx.TensorProto]:
         return filter(protos.is_external, protos.tensors(self.model))
 
-    def _extent(self, tensor: onnx.TensorProto) -> _Extent:
+    def _byte_range(self, tensor: onnx.TensorProto) -> _ByteRange:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = Path(entries.get("location", ""))
         subject = f"the external data of {tensor.name!r}"
@@ -84,12 +84,12 @@ class ModelFile:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", -1))
         if offset < 0 or offset + max(length, 0) > file.stat().st_size:
             raise ValueError(f"{subject} lies past the end of {file}; download that file again")
-        return _Extent(file, offset, length)
+        return _ByteRange(file, offset, length)
 
     def _copy_data_beside(self, output: Path, undo: contextlib.ExitStack) -> None:
         copies: dict[Path, Path] = {}
         for tensor in self._external():
-            source = self._extent(tensor).file
+            source = self._byte_range(tensor).file
             if source not in copies:
                 copies[source] = target = _place_for(source, output)
                 if not target.exists():

@@ -1,4 +1,4 @@
-"""From an ONNX model to steps. Whatever depends on constants alone is computed here, once."""
+"""From an ONNX model to assignments. Whatever depends on constants alone is computed here, once."""
 
 from __future__ import annotations
 
@@ -14,8 +14,16 @@ from onnx import helper, numpy_helper
 
 import cudnn_act as ca
 from cudnn_act.onnx import operators, protos
+from cudnn_act.onnx.assignments import (
+    BOOL,
+    DOUBLE,
+    SINGLE,
+    Assignment,
+    BoundFormula,
+    FusedGroup,
+    Tensor,
+)
 from cudnn_act.onnx.operators import FORMULAS, PREDICATES, VARIADIC, Formula
-from cudnn_act.onnx.steps import BOOL, DOUBLE, SINGLE, BoundFormula, FusedRegion, Step, Tensor
 
 _FIRST_OPSET = 6
 _TYPES = ("FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", "BOOL")
@@ -37,7 +45,7 @@ class Lowering:
         self._use_opset(protos.opset_of(model) or onnx.defs.onnx_opset_version())
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._active: set[tuple[str, str, str]] = set()
-        self.steps: list[Step] = []
+        self.assignments: list[Assignment] = []
         self.stored: set[Tensor] = set()
         try:
             self._lower(model)
@@ -66,13 +74,15 @@ class Lowering:
             output = result
             if not result.computed or result in self.outputs:  # the caller may write to it
                 output = Tensor(result.dtype, computed=True)
-                self.steps.append(Step(BoundFormula(ca.identity), (result,), output, value.name))
+                self.assignments.append(
+                    Assignment(BoundFormula(ca.identity), (result,), output, value.name)
+                )
             self.outputs.append(output)
         self.stored.update(self.outputs)
         light = protos.without_weights(model)
         onnx.shape_inference.infer_shapes(light, check_type=True, strict_mode=True)
 
-    def _refuse_other_ops(self, root: protos.Body) -> None:
+    def _refuse_other_ops(self, root: protos.GraphOrFunction) -> None:
         for body in protos.bodies(root):
             for node in body.node:
                 supported = node.domain in protos.STANDARD and node.op_type in SUPPORTED
@@ -82,7 +92,7 @@ class Lowering:
                         "ops; cut the part that it can run out with onnx.utils.extract_model"
                     )
 
-    def _graph(self, graph: protos.Body, scope: _Scope) -> list[Tensor]:
+    def _graph(self, graph: protos.GraphOrFunction, scope: _Scope) -> list[Tensor]:
         for node in graph.node:
             self._origin = origin = protos.describe(node)
             try:
@@ -157,12 +167,12 @@ class Lowering:
         for tensor in inputs:
             _check_dtype(tensor.dtype, "an input")
         operation = BoundFormula(formula, tuple(sorted(attributes.items())))
-        step = Step(operation, inputs, Tensor(dtype, computed=True), self._origin)
-        step.flops()  # refuses invalid attributes now, and not at the first run
+        assignment = Assignment(operation, inputs, Tensor(dtype, computed=True), self._origin)
+        assignment.flops()  # refuses invalid attributes now, and not at the first run
         if any(tensor.data is None for tensor in inputs):
-            self.steps.append(step)
-            return step.output
-        kernel = FusedRegion([step])
+            self.assignments.append(assignment)
+            return assignment.output
+        kernel = FusedGroup([assignment])
         result = kernel(np.empty((), kernel.dtype), [tensor.data for tensor in kernel.inputs])
         return _constant(result.astype(dtype, copy=False))
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import onnx
 
 #: Whatever holds a list of nodes.
-Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
+GraphOrFunction: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 #: The two spellings of the standard operators' domain.
 STANDARD = ("", "ai.onnx")
@@ -60,7 +60,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
-def bodies(*roots: Body) -> Iterator[Body]:
+def bodies(*roots: GraphOrFunction) -> Iterator[GraphOrFunction]:
     """``roots`` and every graph nested in them, each before the ones that it holds."""
     for root in roots:
         yield root

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_act.onnx.steps import FusedRegion
+from cudnn_act.onnx.assignments import FusedGroup
 
 #: Below this, the C library keeps freed memory for reuse itself.
 _WORTHWHILE = 16 << 20
@@ -29,7 +29,7 @@ class _Lease:
 class Recycler:
     """Runs one kernel, and holds at most one spare result for it."""
 
-    def __init__(self, kernel: FusedRegion) -> None:
+    def __init__(self, kernel: FusedGroup) -> None:
         self._kernel = kernel
         self._spare: collections.deque[tuple[object, Any]] = collections.deque(maxlen=1)
 

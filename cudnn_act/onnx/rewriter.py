@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from cudnn_act.onnx import constants, matching, protos
 from cudnn_act.onnx.matching import Match
-from cudnn_act.onnx.protos import Body
+from cudnn_act.onnx.protos import GraphOrFunction
 from cudnn_act.onnx.upgrade import upgrade
 
 
@@ -64,7 +64,7 @@ def rewrite(
     return report
 
 
-def _rewrite_body(root: Body, twin: ir.Graph, opset: int | None, report: Report) -> None:
+def _rewrite_body(root: GraphOrFunction, twin: ir.Graph, opset: int | None, report: Report) -> None:
     if opset is None:
         return
     pairs = list(_pair(root, twin))
@@ -88,7 +88,7 @@ def _rewrite_body(root: Body, twin: ir.Graph, opset: int | None, report: Report)
         _remove(body, gone[graph])
 
 
-def _pair(body: Body, graph: ir.Graph) -> Iterator[tuple[Body, ir.Graph]]:
+def _pair(body: GraphOrFunction, graph: ir.Graph) -> Iterator[tuple[GraphOrFunction, ir.Graph]]:
     """Each graph of the protobuf with its twin in the scratch copy."""
     yield body, graph
     for original, node in zip(body.node, graph, strict=True):
@@ -96,7 +96,7 @@ def _pair(body: Body, graph: ir.Graph) -> Iterator[tuple[Body, ir.Graph]]:
             yield from _pair(*pair)
 
 
-def _annotated(body: Body) -> Iterator[str]:
+def _annotated(body: GraphOrFunction) -> Iterator[str]:
     """The values that quantisation parameters refer to."""
     for note in body.quantization_annotation if isinstance(body, onnx.GraphProto) else ():
         yield note.tensor_name
@@ -133,7 +133,7 @@ def _replace(node: onnx.NodeProto, match: Match) -> None:
     node.attribute.extend(onnx.helper.make_attribute(*item) for item in match.attributes.items())
 
 
-def _remove(body: Body, names: set[str | None]) -> None:
+def _remove(body: GraphOrFunction, names: set[str | None]) -> None:
     protos.delete(body.node, lambda node: not names.isdisjoint(node.output))
     protos.delete(body.value_info, lambda value: value.name in names)
     if isinstance(body, onnx.GraphProto):

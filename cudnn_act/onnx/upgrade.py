@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper, version_converter
 
 from cudnn_act.errors import shown
 from cudnn_act.onnx import protos
-from cudnn_act.onnx.protos import Body
+from cudnn_act.onnx.protos import GraphOrFunction
 
 #: A domain that the converter knows nothing of, and so leaves alone.
 _HIDDEN = "cudnn_act.hidden"
@@ -72,7 +72,10 @@ def _as_model(function: onnx.FunctionProto, within: onnx.ModelProto) -> onnx.Mod
 
 
 def _convert(
-    owner: onnx.ModelProto | onnx.FunctionProto, body: Body, light: onnx.ModelProto, opset: int
+    owner: onnx.ModelProto | onnx.FunctionProto,
+    body: GraphOrFunction,
+    light: onnx.ModelProto,
+    opset: int,
 ) -> None:
     current = protos.opset_of(owner)
     if current is None:
@@ -220,7 +223,7 @@ def _settings(node: onnx.NodeProto) -> object:
     return node.op_type, list(node.input), values
 
 
-def _take_changes(body: Body, converted: onnx.GraphProto) -> None:
+def _take_changes(body: GraphOrFunction, converted: onnx.GraphProto) -> None:
     originals = {tuple(node.output): node for node in body.node}
     nodes = []
     if isinstance(body, onnx.GraphProto):

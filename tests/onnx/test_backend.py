@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import cudnn_act as ca
-from cudnn_act.onnx import Backend, steps
+from cudnn_act.onnx import Backend, assignments
 from testkit import oracle
 from testkit.helpers import assert_same_bits, normal
 from testkit.onnx_models import GELU, GELU_CONSTANTS, X, model, save_with_external_data
@@ -20,13 +20,13 @@ def run(made, *inputs):
 @pytest.fixture
 def launches(monkeypatch):
     """The generated source of each kernel that runs."""
-    sources, launch = [], steps.FusedRegion.__call__
+    sources, launch = [], assignments.FusedGroup.__call__
 
     def record(kernel, like, arguments, out=None):
         sources.append(kernel._op.explain(like, *arguments).source)
         return launch(kernel, like, arguments, out)
 
-    monkeypatch.setattr(steps.FusedRegion, "__call__", record)
+    monkeypatch.setattr(assignments.FusedGroup, "__call__", record)
     return sources
 
 
@@ -36,7 +36,7 @@ def batch_normalization(opset=15, attributes="", shape=(3,)):
     return model(nodes, opset, **statistics), statistics.values()
 
 
-def test_a_connected_region_with_one_output_is_one_kernel(launches):
+def test_a_connected_group_with_one_output_is_one_kernel(launches):
     made = model(GELU + "z = Add(y, x)", outputs="float[2,3,4] z", **GELU_CONSTANTS)
     np.testing.assert_allclose(run(made).z, ca.gelu(X) + X, atol=1e-6)
     assert len(launches) == 1

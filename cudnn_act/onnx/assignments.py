@@ -1,4 +1,4 @@
-"""A graph as a list of steps, and the kernel that computes a run of them."""
+"""A graph as a list of assignments, and the kernel that computes a run of them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ BOOL, SINGLE, DOUBLE = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.flo
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A value of the graph. A constant has ``data``, and a step's result is ``computed``."""
+    """A value of the graph. A constant has ``data``, and an assignment's result is ``computed``."""
 
     dtype: np.dtype[Any]
     data: NDArray[Any] | None = None
@@ -36,8 +36,8 @@ class BoundFormula(NamedTuple):
         return self.formula(*operands, **dict(self.attributes))
 
 
-class Step(NamedTuple):
-    """``origin`` names the node, for errors."""
+class Assignment(NamedTuple):
+    """``output = operation(*inputs)``. ``origin`` names the node, for errors."""
 
     operation: BoundFormula
     inputs: tuple[Tensor, ...]
@@ -59,20 +59,20 @@ class _Structure(NamedTuple):
 
     #: Per argument its dtype's kind, and whether a kernel wrote it.
     arguments: tuple[tuple[str, bool], ...]
-    #: Per step its operation, its operands, and whether it gives a bool.
-    steps: tuple[tuple[BoundFormula, tuple[int, ...], bool], ...]
+    #: Per assignment its operation, its operands, and whether it gives a bool.
+    assignments: tuple[tuple[BoundFormula, tuple[int, ...], bool], ...]
 
 
-class FusedRegion:
-    """Computes the output of the last of ``steps``. A bool is stored as a float, 0 or 1."""
+class FusedGroup:
+    """Computes the output of the last of ``assignments``. A bool is stored as a float, 0 or 1."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        last = steps[-1]
-        self.inputs = tuple(free_inputs(steps))
+    def __init__(self, assignments: Sequence[Assignment]) -> None:
+        last = assignments[-1]
+        self.inputs = tuple(free_inputs(assignments))
         self.output = last.output
         self.dtype = last.arithmetic if last.output.dtype == BOOL else last.output.dtype
         self._origin = last.origin
-        self._op = _fused(_structure(steps, self.inputs))
+        self._op = _fused(_structure(assignments, self.inputs))
 
     def __call__(self, like: Any, arguments: Sequence[Any], out: Any = None) -> Any:
         """``like`` is never read, but gives the result its device and ``self.dtype``."""
@@ -82,19 +82,19 @@ class FusedRegion:
             raise ValueError(f"cannot compute {self._origin}: {error}") from error
 
 
-def free_inputs(steps: Sequence[Step]) -> list[Tensor]:
-    made = {step.output for step in steps}
-    return list(dict.fromkeys(t for step in steps for t in step.inputs if t not in made))
+def free_inputs(assignments: Sequence[Assignment]) -> list[Tensor]:
+    made = {assignment.output for assignment in assignments}
+    return list(dict.fromkeys(t for each in assignments for t in each.inputs if t not in made))
 
 
-def _structure(steps: Sequence[Step], inputs: Sequence[Tensor]) -> _Structure:
-    tensors = [*inputs, *(step.output for step in steps)]
+def _structure(assignments: Sequence[Assignment], inputs: Sequence[Tensor]) -> _Structure:
+    tensors = [*inputs, *(assignment.output for assignment in assignments)]
     position = {tensor: n for n, tensor in enumerate(tensors)}
     return _Structure(
         tuple((tensor.dtype.kind, tensor.computed) for tensor in inputs),
         tuple(
-            (step.operation, tuple(position[t] for t in step.inputs), step.output.dtype == BOOL)
-            for step in steps
+            (operation, tuple(position[t] for t in operands), output.dtype == BOOL)
+            for operation, operands, output, _ in assignments
         ),
     )
 
@@ -103,20 +103,20 @@ def _structure(steps: Sequence[Step], inputs: Sequence[Tensor]) -> _Structure:
 def _fused(structure: _Structure) -> ca.Op:
     """The pieces of a long, regular graph are equal, and so are traced only once."""
 
-    def region(like: Any, *arguments: Any) -> Any:
+    def group(like: Any, *arguments: Any) -> Any:
         values = [
             value if kind != "b" else (value if computed else ca.where(value, 1.0, 0.0)) != 0
             for value, (kind, computed) in zip(arguments, structure.arguments, strict=True)
         ]
-        for operation, operands, is_bool in structure.steps:
+        for operation, operands, is_bool in structure.assignments:
             value = operation(*(values[position] for position in operands))
             values.append(value != 0 if is_bool else value)
         return values[-1]
 
     names = ["like", *(f"input{n}" for n in range(len(structure.arguments)))]
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    vars(region)["__signature__"] = inspect.Signature(parameters)
-    return ca.fuse(region)
+    vars(group)["__signature__"] = inspect.Signature(parameters)
+    return ca.fuse(group)
 
 
 @functools.lru_cache(maxsize=1024)
