@@ -109,7 +109,7 @@ def _recognised(polynomial: _Polynomial, tolerance: float) -> _Candidate | None:
     if polynomial.function is None:
         return None
     name, argument = polynomial.function
-    candidates = [*_CANDIDATES.get(name, ())]
+    candidates = list(_CANDIDATES.get(name, []))
     slope = argument.terms.get((1, 0), math.nan)
     if name == "sigmoid" and math.isfinite(slope):
         candidates.append((_gated(name, _line(slope)), ops.swish, (slope,)))
