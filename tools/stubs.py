@@ -1,6 +1,8 @@
 """Write cudnn_act/ops/__init__.pyi, which shows type checkers and editors each op's signature.
 
-A decorator cannot add keyword parameters to a function's type, so the stub spells them out.
+A decorator cannot add keyword parameters to a function's type, so the stub spells out each
+signature. A class that is generic over a ``ParamSpec`` would be shorter, but ``backward`` could not
+add ``wrt`` to it, and jedi would show ``*args, **kwargs`` for every op.
 """
 
 import inspect
@@ -16,9 +18,9 @@ from cudnn_act.ops.define import definition_of
 TARGET = Path(ops.__file__).with_suffix(".pyi")
 HEAD = """\
 # Written by tools/stubs.py.
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="assignment, misc, override"
 from collections.abc import Sequence
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Generic, Literal, SupportsFloat, TypedDict, TypeVar, Unpack
 
 from cudnn_act.devices.base import StreamLike
 from cudnn_act.op import Op
@@ -26,16 +28,25 @@ from cudnn_act.ops.modes import Mode
 from cudnn_act.plan import Explanation, Plan
 
 __all__ = {names}
+
+_Result = TypeVar("_Result")
+
+class _Options(TypedDict, total=False):
+    out: object
+    stream: StreamLike | None
+    backend: str | None
+
+class _BackwardOptions(_Options, total=False):
+    wrt: str | tuple[str, ...] | None
 """
-OPTIONS = "out: object = None, stream: StreamLike | None = None, backend: str | None = None"
 CLASS = """
-class _{title}(Op):
-    def __call__(self, {own}, *, {options}) -> Any: ...
-    def backward(
-        self, dy: object, /, {own}, *, wrt: str | tuple[str, ...] | None = None, {options}
-    ) -> Any: ...
-    def bind(self, {own}, *, {options}) -> Plan: ...
-    def explain(self, {own}, *, {options}) -> Explanation: ...
+class _Call{title}(Generic[_Result]):
+    def __call__(self, {own}, **options: Unpack[_Options]) -> _Result: ...
+
+class _Like{title}(_Call{title}[Any], Op):
+    bind: _Call{title}[Plan]
+    explain: _Call{title}[Explanation]
+    def backward(self, dy: object, /, {own}, **options: Unpack[_BackwardOptions]) -> Any: ...
 """
 
 
@@ -57,9 +68,9 @@ def render():
         declared = definition.signature.parameters.values()
         own = ", ".join(map(parameter, declared, definition.takes, definition.annotations))
         doc = inspect.getdoc(definition.formula).partition("\n")[0]
-        title = classes.setdefault(own, f"Like{name.title().replace('_', '')}")
-        members.append(f'{name}: _{title}\n"""{doc}"""\n')
-    parts += [CLASS.format(title=title, own=own, options=OPTIONS) for own, title in classes.items()]
+        title = classes.setdefault(own, name.title().replace("_", ""))
+        members.append(f'{name}: _Like{title}\n"""{doc}"""\n')
+    parts += [CLASS.format(title=title, own=own) for own, title in classes.items()]
     parts += members
     command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(TARGET)]
     return subprocess.run(

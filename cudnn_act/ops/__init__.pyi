@@ -1,7 +1,7 @@
 # Written by tools/stubs.py.
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="assignment, misc, override"
 from collections.abc import Sequence
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Generic, Literal, SupportsFloat, TypedDict, TypeVar, Unpack
 
 from cudnn_act.devices.base import StreamLike
 from cudnn_act.op import Op
@@ -91,6 +91,16 @@ __all__ = [
     "xielu",
 ]
 
+_Result = TypeVar("_Result")
+
+class _Options(TypedDict, total=False):
+    out: object
+    stream: StreamLike | None
+    backend: str | None
+
+class _BackwardOptions(_Options, total=False):
+    wrt: str | tuple[str, ...] | None
+
 class ActivationMode(Mode):
     IDENTITY = "identity"
     RELU = "relu"
@@ -119,126 +129,42 @@ class ActivationMode(Mode):
     GELU = "gelu"
     MISH = "mish"
 
-class _LikeAbs(Op):
-    def __call__(
-        self,
-        x: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
-    def backward(
-        self,
-        dy: object,
-        /,
-        x: object,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
+class _CallAbs(Generic[_Result]):
+    def __call__(self, x: object, **options: Unpack[_Options]) -> _Result: ...
 
-class _LikeCast(Op):
-    def __call__(
-        self,
-        x: object,
-        dtype: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
-    def backward(
-        self,
-        dy: object,
-        /,
-        x: object,
-        dtype: object,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        dtype: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        dtype: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
+class _LikeAbs(_CallAbs[Any], Op):
+    bind: _CallAbs[Plan]
+    explain: _CallAbs[Explanation]
+    def backward(self, dy: object, /, x: object, **options: Unpack[_BackwardOptions]) -> Any: ...
 
-class _LikeCelu(Op):
-    def __call__(
-        self,
-        x: object,
-        alpha: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+class _CallCast(Generic[_Result]):
+    def __call__(self, x: object, dtype: object, **options: Unpack[_Options]) -> _Result: ...
+
+class _LikeCast(_CallCast[Any], Op):
+    bind: _CallCast[Plan]
+    explain: _CallCast[Explanation]
+    def backward(
+        self, dy: object, /, x: object, dtype: object, **options: Unpack[_BackwardOptions]
     ) -> Any: ...
+
+class _CallCelu(Generic[_Result]):
+    def __call__(
+        self, x: object, alpha: SupportsFloat = 1.0, **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikeCelu(_CallCelu[Any], Op):
+    bind: _CallCelu[Plan]
+    explain: _CallCelu[Explanation]
     def backward(
         self,
         dy: object,
         /,
         x: object,
         alpha: SupportsFloat = 1.0,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        alpha: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        alpha: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeClampedSwiglu(Op):
+class _CallClampedSwiglu(Generic[_Result]):
     def __call__(
         self,
         gate: object,
@@ -246,11 +172,12 @@ class _LikeClampedSwiglu(Op):
         limit: SupportsFloat = 7.0,
         alpha: SupportsFloat = 1.702,
         shift: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeClampedSwiglu(_CallClampedSwiglu[Any], Op):
+    bind: _CallClampedSwiglu[Plan]
+    explain: _CallClampedSwiglu[Explanation]
     def backward(
         self,
         dy: object,
@@ -260,48 +187,21 @@ class _LikeClampedSwiglu(Op):
         limit: SupportsFloat = 7.0,
         alpha: SupportsFloat = 1.702,
         shift: SupportsFloat = 1.0,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        gate: object,
-        up: object,
-        limit: SupportsFloat = 7.0,
-        alpha: SupportsFloat = 1.702,
-        shift: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        gate: object,
-        up: object,
-        limit: SupportsFloat = 7.0,
-        alpha: SupportsFloat = 1.702,
-        shift: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeClip(Op):
+class _CallClip(Generic[_Result]):
     def __call__(
         self,
         x: object,
         min: SupportsFloat = ...,
         max: SupportsFloat = ...,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeClip(_CallClip[Any], Op):
+    bind: _CallClip[Plan]
+    explain: _CallClip[Explanation]
     def backward(
         self,
         dy: object,
@@ -309,86 +209,39 @@ class _LikeClip(Op):
         x: object,
         min: SupportsFloat = ...,
         max: SupportsFloat = ...,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        min: SupportsFloat = ...,
-        max: SupportsFloat = ...,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        min: SupportsFloat = ...,
-        max: SupportsFloat = ...,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeClippedRelu(Op):
+class _CallClippedRelu(Generic[_Result]):
     def __call__(
-        self,
-        x: object,
-        ceiling: SupportsFloat = 6.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        self, x: object, ceiling: SupportsFloat = 6.0, **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikeClippedRelu(_CallClippedRelu[Any], Op):
+    bind: _CallClippedRelu[Plan]
+    explain: _CallClippedRelu[Explanation]
     def backward(
         self,
         dy: object,
         /,
         x: object,
         ceiling: SupportsFloat = 6.0,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        ceiling: SupportsFloat = 6.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        ceiling: SupportsFloat = 6.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeDequantize(Op):
+class _CallDequantize(Generic[_Result]):
     def __call__(
         self,
         q: object,
         scale: object,
         zero_point: object = 0,
         axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeDequantize(_CallDequantize[Any], Op):
+    bind: _CallDequantize[Plan]
+    explain: _CallDequantize[Explanation]
     def backward(
         self,
         dy: object,
@@ -397,46 +250,21 @@ class _LikeDequantize(Op):
         scale: object,
         zero_point: object = 0,
         axis: int = 1,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        q: object,
-        scale: object,
-        zero_point: object = 0,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        q: object,
-        scale: object,
-        zero_point: object = 0,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeExp(Op):
+class _CallExp(Generic[_Result]):
     def __call__(
         self,
         x: object,
         scale: SupportsFloat = 1.0,
         shift: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeExp(_CallExp[Any], Op):
+    bind: _CallExp[Plan]
+    explain: _CallExp[Explanation]
     def backward(
         self,
         dy: object,
@@ -444,89 +272,31 @@ class _LikeExp(Op):
         x: object,
         scale: SupportsFloat = 1.0,
         shift: SupportsFloat = 0.0,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        scale: SupportsFloat = 1.0,
-        shift: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        scale: SupportsFloat = 1.0,
-        shift: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeFma(Op):
-    def __call__(
-        self,
-        a: object,
-        b: object,
-        c: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+class _CallFma(Generic[_Result]):
+    def __call__(self, a: object, b: object, c: object, **options: Unpack[_Options]) -> _Result: ...
+
+class _LikeFma(_CallFma[Any], Op):
+    bind: _CallFma[Plan]
+    explain: _CallFma[Explanation]
     def backward(
-        self,
-        dy: object,
-        /,
-        a: object,
-        b: object,
-        c: object,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        self, dy: object, /, a: object, b: object, c: object, **options: Unpack[_BackwardOptions]
     ) -> Any: ...
-    def bind(
-        self,
-        a: object,
-        b: object,
-        c: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        a: object,
-        b: object,
-        c: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeGeglu(Op):
+class _CallGeglu(Generic[_Result]):
     def __call__(
         self,
         gate: object,
         up: object,
         approximate: Literal["none", "tanh"] = "none",
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeGeglu(_CallGeglu[Any], Op):
+    bind: _CallGeglu[Plan]
+    explain: _CallGeglu[Explanation]
     def backward(
         self,
         dy: object,
@@ -534,126 +304,48 @@ class _LikeGeglu(Op):
         gate: object,
         up: object,
         approximate: Literal["none", "tanh"] = "none",
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        gate: object,
-        up: object,
-        approximate: Literal["none", "tanh"] = "none",
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        gate: object,
-        up: object,
-        approximate: Literal["none", "tanh"] = "none",
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeGelu(Op):
+class _CallGelu(Generic[_Result]):
     def __call__(
-        self,
-        x: object,
-        approximate: Literal["none", "tanh"] = "none",
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        self, x: object, approximate: Literal["none", "tanh"] = "none", **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikeGelu(_CallGelu[Any], Op):
+    bind: _CallGelu[Plan]
+    explain: _CallGelu[Explanation]
     def backward(
         self,
         dy: object,
         /,
         x: object,
         approximate: Literal["none", "tanh"] = "none",
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        approximate: Literal["none", "tanh"] = "none",
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        approximate: Literal["none", "tanh"] = "none",
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeGlu(Op):
-    def __call__(
-        self,
-        gate: object,
-        up: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+class _CallGlu(Generic[_Result]):
+    def __call__(self, gate: object, up: object, **options: Unpack[_Options]) -> _Result: ...
+
+class _LikeGlu(_CallGlu[Any], Op):
+    bind: _CallGlu[Plan]
+    explain: _CallGlu[Explanation]
     def backward(
-        self,
-        dy: object,
-        /,
-        gate: object,
-        up: object,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        self, dy: object, /, gate: object, up: object, **options: Unpack[_BackwardOptions]
     ) -> Any: ...
-    def bind(
-        self,
-        gate: object,
-        up: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        gate: object,
-        up: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeHardsigmoid(Op):
+class _CallHardsigmoid(Generic[_Result]):
     def __call__(
         self,
         x: object,
         alpha: SupportsFloat = 0.2,
         beta: SupportsFloat = 0.5,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeHardsigmoid(_CallHardsigmoid[Any], Op):
+    bind: _CallHardsigmoid[Plan]
+    explain: _CallHardsigmoid[Explanation]
     def backward(
         self,
         dy: object,
@@ -661,34 +353,10 @@ class _LikeHardsigmoid(Op):
         x: object,
         alpha: SupportsFloat = 0.2,
         beta: SupportsFloat = 0.5,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        alpha: SupportsFloat = 0.2,
-        beta: SupportsFloat = 0.5,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        alpha: SupportsFloat = 0.2,
-        beta: SupportsFloat = 0.5,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeLayerNorm(Op):
+class _CallLayerNorm(Generic[_Result]):
     def __call__(
         self,
         x: object,
@@ -696,11 +364,12 @@ class _LikeLayerNorm(Op):
         bias: object = None,
         eps: SupportsFloat = 1e-05,
         axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeLayerNorm(_CallLayerNorm[Any], Op):
+    bind: _CallLayerNorm[Plan]
+    explain: _CallLayerNorm[Explanation]
     def backward(
         self,
         dy: object,
@@ -710,172 +379,66 @@ class _LikeLayerNorm(Op):
         bias: object = None,
         eps: SupportsFloat = 1e-05,
         axis: int | Sequence[int] | None = -1,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        weight: object = None,
-        bias: object = None,
-        eps: SupportsFloat = 1e-05,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        weight: object = None,
-        bias: object = None,
-        eps: SupportsFloat = 1e-05,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeLeakyRelu(Op):
+class _CallLeakyRelu(Generic[_Result]):
     def __call__(
-        self,
-        x: object,
-        alpha: SupportsFloat = 0.01,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        self, x: object, alpha: SupportsFloat = 0.01, **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikeLeakyRelu(_CallLeakyRelu[Any], Op):
+    bind: _CallLeakyRelu[Plan]
+    explain: _CallLeakyRelu[Explanation]
     def backward(
         self,
         dy: object,
         /,
         x: object,
         alpha: SupportsFloat = 0.01,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        alpha: SupportsFloat = 0.01,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        alpha: SupportsFloat = 0.01,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeLogSoftmax(Op):
+class _CallLogSoftmax(Generic[_Result]):
     def __call__(
-        self,
-        x: object,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        self, x: object, axis: int | Sequence[int] | None = -1, **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikeLogSoftmax(_CallLogSoftmax[Any], Op):
+    bind: _CallLogSoftmax[Plan]
+    explain: _CallLogSoftmax[Explanation]
     def backward(
         self,
         dy: object,
         /,
         x: object,
         axis: int | Sequence[int] | None = -1,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeMaximum(Op):
-    def __call__(
-        self,
-        a: object,
-        b: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+class _CallMaximum(Generic[_Result]):
+    def __call__(self, a: object, b: object, **options: Unpack[_Options]) -> _Result: ...
+
+class _LikeMaximum(_CallMaximum[Any], Op):
+    bind: _CallMaximum[Plan]
+    explain: _CallMaximum[Explanation]
     def backward(
-        self,
-        dy: object,
-        /,
-        a: object,
-        b: object,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        self, dy: object, /, a: object, b: object, **options: Unpack[_BackwardOptions]
     ) -> Any: ...
-    def bind(
-        self,
-        a: object,
-        b: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        a: object,
-        b: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikePower(Op):
+class _CallPower(Generic[_Result]):
     def __call__(
         self,
         x: object,
         exponent: SupportsFloat = 1.0,
         scale: SupportsFloat = 1.0,
         shift: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikePower(_CallPower[Any], Op):
+    bind: _CallPower[Plan]
+    explain: _CallPower[Explanation]
     def backward(
         self,
         dy: object,
@@ -884,46 +447,17 @@ class _LikePower(Op):
         exponent: SupportsFloat = 1.0,
         scale: SupportsFloat = 1.0,
         shift: SupportsFloat = 0.0,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        exponent: SupportsFloat = 1.0,
-        scale: SupportsFloat = 1.0,
-        shift: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        exponent: SupportsFloat = 1.0,
-        scale: SupportsFloat = 1.0,
-        shift: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikePrelu(Op):
+class _CallPrelu(Generic[_Result]):
     def __call__(
-        self,
-        x: object,
-        slope: object,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        self, x: object, slope: object, axis: int = 1, **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikePrelu(_CallPrelu[Any], Op):
+    bind: _CallPrelu[Plan]
+    explain: _CallPrelu[Explanation]
     def backward(
         self,
         dy: object,
@@ -931,34 +465,10 @@ class _LikePrelu(Op):
         x: object,
         slope: object,
         axis: int = 1,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        slope: object,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        slope: object,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeQuantize(Op):
+class _CallQuantize(Generic[_Result]):
     def __call__(
         self,
         x: object,
@@ -966,11 +476,12 @@ class _LikeQuantize(Op):
         zero_point: object = 0,
         dtype: object = "int8",
         axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeQuantize(_CallQuantize[Any], Op):
+    bind: _CallQuantize[Plan]
+    explain: _CallQuantize[Explanation]
     def backward(
         self,
         dy: object,
@@ -980,49 +491,22 @@ class _LikeQuantize(Op):
         zero_point: object = 0,
         dtype: object = "int8",
         axis: int = 1,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        scale: object,
-        zero_point: object = 0,
-        dtype: object = "int8",
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        scale: object,
-        zero_point: object = 0,
-        dtype: object = "int8",
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeQuantizeDynamic(Op):
+class _CallQuantizeDynamic(Generic[_Result]):
     def __call__(
         self,
         x: object,
         dtype: object = "float8_e4m3fn",
         axis: int | Sequence[int] | None = -1,
         floor: SupportsFloat = 1e-10,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeQuantizeDynamic(_CallQuantizeDynamic[Any], Op):
+    bind: _CallQuantizeDynamic[Plan]
+    explain: _CallQuantizeDynamic[Explanation]
     def backward(
         self,
         dy: object,
@@ -1031,47 +515,22 @@ class _LikeQuantizeDynamic(Op):
         dtype: object = "float8_e4m3fn",
         axis: int | Sequence[int] | None = -1,
         floor: SupportsFloat = 1e-10,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        dtype: object = "float8_e4m3fn",
-        axis: int | Sequence[int] | None = -1,
-        floor: SupportsFloat = 1e-10,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        dtype: object = "float8_e4m3fn",
-        axis: int | Sequence[int] | None = -1,
-        floor: SupportsFloat = 1e-10,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeRmsNorm(Op):
+class _CallRmsNorm(Generic[_Result]):
     def __call__(
         self,
         x: object,
         weight: object = None,
         eps: SupportsFloat = 1e-06,
         axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeRmsNorm(_CallRmsNorm[Any], Op):
+    bind: _CallRmsNorm[Plan]
+    explain: _CallRmsNorm[Explanation]
     def backward(
         self,
         dy: object,
@@ -1080,47 +539,22 @@ class _LikeRmsNorm(Op):
         weight: object = None,
         eps: SupportsFloat = 1e-06,
         axis: int | Sequence[int] | None = -1,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        weight: object = None,
-        eps: SupportsFloat = 1e-06,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        weight: object = None,
-        eps: SupportsFloat = 1e-06,
-        axis: int | Sequence[int] | None = -1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeRope(Op):
+class _CallRope(Generic[_Result]):
     def __call__(
         self,
         x: object,
         cos: object,
         sin: object,
         interleaved: bool = False,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeRope(_CallRope[Any], Op):
+    bind: _CallRope[Plan]
+    explain: _CallRope[Explanation]
     def backward(
         self,
         dy: object,
@@ -1129,47 +563,22 @@ class _LikeRope(Op):
         cos: object,
         sin: object,
         interleaved: bool = False,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        cos: object,
-        sin: object,
-        interleaved: bool = False,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        cos: object,
-        sin: object,
-        interleaved: bool = False,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeScaleShift(Op):
+class _CallScaleShift(Generic[_Result]):
     def __call__(
         self,
         x: object,
         weights: object = None,
         bias: object = None,
         axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeScaleShift(_CallScaleShift[Any], Op):
+    bind: _CallScaleShift[Plan]
+    explain: _CallScaleShift[Explanation]
     def backward(
         self,
         dy: object,
@@ -1178,46 +587,21 @@ class _LikeScaleShift(Op):
         weights: object = None,
         bias: object = None,
         axis: int = 1,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        weights: object = None,
-        bias: object = None,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        weights: object = None,
-        bias: object = None,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeSelu(Op):
+class _CallSelu(Generic[_Result]):
     def __call__(
         self,
         x: object,
         alpha: SupportsFloat = 1.6732632423543772,
         gamma: SupportsFloat = 1.0507009873554805,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeSelu(_CallSelu[Any], Op):
+    bind: _CallSelu[Plan]
+    explain: _CallSelu[Explanation]
     def backward(
         self,
         dy: object,
@@ -1225,44 +609,21 @@ class _LikeSelu(Op):
         x: object,
         alpha: SupportsFloat = 1.6732632423543772,
         gamma: SupportsFloat = 1.0507009873554805,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        alpha: SupportsFloat = 1.6732632423543772,
-        gamma: SupportsFloat = 1.0507009873554805,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        alpha: SupportsFloat = 1.6732632423543772,
-        gamma: SupportsFloat = 1.0507009873554805,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeShrink(Op):
+class _CallShrink(Generic[_Result]):
     def __call__(
         self,
         x: object,
         lambd: SupportsFloat = 0.5,
         bias: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeShrink(_CallShrink[Any], Op):
+    bind: _CallShrink[Plan]
+    explain: _CallShrink[Explanation]
     def backward(
         self,
         dy: object,
@@ -1270,45 +631,22 @@ class _LikeShrink(Op):
         x: object,
         lambd: SupportsFloat = 0.5,
         bias: SupportsFloat = 0.0,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        lambd: SupportsFloat = 0.5,
-        bias: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        lambd: SupportsFloat = 0.5,
-        bias: SupportsFloat = 0.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeSnake(Op):
+class _CallSnake(Generic[_Result]):
     def __call__(
         self,
         x: object,
         alpha: object,
         beta: object = None,
         axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeSnake(_CallSnake[Any], Op):
+    bind: _CallSnake[Plan]
+    explain: _CallSnake[Explanation]
     def backward(
         self,
         dy: object,
@@ -1317,128 +655,46 @@ class _LikeSnake(Op):
         alpha: object,
         beta: object = None,
         axis: int = 1,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        alpha: object,
-        beta: object = None,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        alpha: object,
-        beta: object = None,
-        axis: int = 1,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeSoftplus(Op):
+class _CallSoftplus(Generic[_Result]):
     def __call__(
-        self,
-        x: object,
-        beta: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        self, x: object, beta: SupportsFloat = 1.0, **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikeSoftplus(_CallSoftplus[Any], Op):
+    bind: _CallSoftplus[Plan]
+    explain: _CallSoftplus[Explanation]
     def backward(
         self,
         dy: object,
         /,
         x: object,
         beta: SupportsFloat = 1.0,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        beta: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        beta: SupportsFloat = 1.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeSquareplus(Op):
+class _CallSquareplus(Generic[_Result]):
     def __call__(
-        self,
-        x: object,
-        b: SupportsFloat = 4.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        self, x: object, b: SupportsFloat = 4.0, **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikeSquareplus(_CallSquareplus[Any], Op):
+    bind: _CallSquareplus[Plan]
+    explain: _CallSquareplus[Explanation]
     def backward(
-        self,
-        dy: object,
-        /,
-        x: object,
-        b: SupportsFloat = 4.0,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        self, dy: object, /, x: object, b: SupportsFloat = 4.0, **options: Unpack[_BackwardOptions]
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        b: SupportsFloat = 4.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        b: SupportsFloat = 4.0,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeWhere(Op):
+class _CallWhere(Generic[_Result]):
     def __call__(
-        self,
-        condition: object,
-        a: object,
-        b: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        self, condition: object, a: object, b: object, **options: Unpack[_Options]
+    ) -> _Result: ...
+
+class _LikeWhere(_CallWhere[Any], Op):
+    bind: _CallWhere[Plan]
+    explain: _CallWhere[Explanation]
     def backward(
         self,
         dy: object,
@@ -1446,34 +702,10 @@ class _LikeWhere(Op):
         condition: object,
         a: object,
         b: object,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        condition: object,
-        a: object,
-        b: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        condition: object,
-        a: object,
-        b: object,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
-class _LikeXielu(Op):
+class _CallXielu(Generic[_Result]):
     def __call__(
         self,
         x: object,
@@ -1481,11 +713,12 @@ class _LikeXielu(Op):
         alpha_n: object,
         beta: SupportsFloat = 0.5,
         eps: SupportsFloat = -1e-06,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Any: ...
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeXielu(_CallXielu[Any], Op):
+    bind: _CallXielu[Plan]
+    explain: _CallXielu[Explanation]
     def backward(
         self,
         dy: object,
@@ -1495,36 +728,8 @@ class _LikeXielu(Op):
         alpha_n: object,
         beta: SupportsFloat = 0.5,
         eps: SupportsFloat = -1e-06,
-        *,
-        wrt: str | tuple[str, ...] | None = None,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
+        **options: Unpack[_BackwardOptions],
     ) -> Any: ...
-    def bind(
-        self,
-        x: object,
-        alpha_p: object,
-        alpha_n: object,
-        beta: SupportsFloat = 0.5,
-        eps: SupportsFloat = -1e-06,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Plan: ...
-    def explain(
-        self,
-        x: object,
-        alpha_p: object,
-        alpha_n: object,
-        beta: SupportsFloat = 0.5,
-        eps: SupportsFloat = -1e-06,
-        *,
-        out: object = None,
-        stream: StreamLike | None = None,
-        backend: str | None = None,
-    ) -> Explanation: ...
 
 abs: _LikeAbs
 """The absolute value."""

@@ -45,3 +45,21 @@ def test_the_stubs_and_the_reference_are_fresh(need):
     need("ruff")
     assert stubs.TARGET.read_text() == stubs.render(), "run `make generated`"
     assert reference.render() in (ROOT / "docs" / "ops.md").read_text(), "run `make generated`"
+
+
+def test_an_editor_shows_each_ops_parameters_and_summary(need):
+    jedi = need("jedi")
+    project, environment = jedi.Project(ROOT), jedi.InterpreterEnvironment()
+
+    def typed(text):
+        source = f"import cudnn_act as ca\n{text}"
+        return jedi.Script(source, project=project, environment=environment)
+
+    for name in ca.ops.__all__:
+        op = getattr(ca, name)
+        own = list(op._definition.signature.parameters)
+        for method, first in {"": [], ".backward": ["dy"], ".bind": [], ".explain": []}.items():
+            (shown,) = typed(f"ca.{name}{method}(").get_signatures()
+            assert [each.name for each in shown.params] == [*first, *own, "options"]
+        (shown,) = typed(f"ca.{name}").help()
+        assert shown.docstring(raw=True) == op.__doc__.partition("\n")[0]

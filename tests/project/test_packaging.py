@@ -87,6 +87,10 @@ def check_types(interpreter, folder):
         lines += [f"ca.{name}({call}, alpah=1)  # wrong", f"ca.{name}.bind()  # wrong"]
     lines += ["ca.gelu(x, 'fast')  # wrong", "ca.celu(x, 'one')  # wrong", "op: ca.Op = ca.celu"]
     lines += ["ca.celu(x, np.float32(2))", "n: str = ca.relu.explain(x).bytes  # wrong"]
+    for method in ("celu(", "celu.backward(x, ", "celu.bind(", "celu.explain("):
+        lines += [f"ca.{method}x, 2.0, out=x, stream=None, backend='cpu')"]
+        lines += [f"ca.{method}x, backend=0)  # wrong", f"ca.{method}x, stream='one')  # wrong"]
+    lines += ["ca.celu(x, wrt='x')  # wrong", "ca.celu.backward(x, x, wrt=0)  # wrong"]
     (folder / "user.py").write_text("\n".join(lines))
     command = [
         sys.executable,
