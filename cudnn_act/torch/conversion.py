@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from cudnn_act import ops
 from cudnn_act.op import fuse
 from cudnn_act.ops.define import definition_of
-from cudnn_act.torch import functions, kinks, modules
+from cudnn_act.torch import kinks, modules
 from cudnn_act.torch.twins import MARK, Attempt, FromResult, is_dense_float, is_moderate, twin_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -89,7 +89,7 @@ def _laplace(x: Any) -> Any:
 
 @fuse
 def _root_of_softplus(x: Any) -> Any:
-    return ops.sqrt(functions.softplus_with_threshold(x, 1.0, 20.0))
+    return ops.sqrt(kinks.softplus(x, 1.0, 20.0))
 
 
 @fuse

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cudnn_act.arrays.torch_tensors import TO_TORCH as DTYPES
 from cudnn_act.calls.derived import Undecomposed
@@ -17,12 +18,51 @@ from cudnn_act.calls.trace import Read
 from cudnn_act.formula.conversions import least
 from cudnn_act.formula.graph import Across, Value, across_of, ancestry, dtype_of, members
 from cudnn_act.formula.nodes import Cast, Collective, Const, Input, Number, Opaque, Transparent
-from cudnn_act.formula.primitives import Kind, meaning
+from cudnn_act.formula.primitives import ROTATIONS, Kind, meaning
 from cudnn_act.support.dtypes import DType
-from cudnn_act.torch.functions import TO_TORCH
 from cudnn_act.torch.tensors import TENSORS, concrete, is_number
 
-_OPAQUE = frozenset((*TO_TORCH, "encode", "decode"))
+
+def _selu(x: Tensor, alpha: float, gamma: float) -> Tensor:
+    return gamma * functional.elu(x, alpha)
+
+
+def _squareplus(x: Tensor, b: float) -> Tensor:
+    mean = (torch.where(x > 0, x, -x) + torch.sqrt(x * x + b)) / 2
+    return torch.where(x > 0, mean, b / 4 / mean) if b else functional.relu(x)
+
+
+def rotate(x: Tensor, interleaved: bool) -> Tensor:
+    """The quarter turn of a rotary embedding."""
+    if interleaved:
+        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    first, second = x.chunk(2, -1)
+    return torch.cat((-second, first), -1)
+
+
+#: The ops that torch has under the same name, with the same parameters.
+_ACTIVATIONS = "celu elu hardswish leaky_relu logsigmoid mish relu relu6 silu softsign tanhshrink"
+_MATHS = """sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf expm1 log log1p rsqrt
+    sigmoid minimum maximum pow"""
+#: The ops that export takes whole. The others are made of these and of arithmetic.
+_WHOLE: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(functional, name) for name in _ACTIVATIONS.split()},
+    **{name: getattr(torch, name) for name in _MATHS.split()},
+    "_relative_exp": lambda x, top: torch.exp(x - top),
+    "_sine_squared": lambda x: torch.sin(x) ** 2,
+    "clip": torch.clamp,
+    "clipped_relu": lambda x, ceiling: functional.hardtanh(x, 0.0, ceiling),
+    "exp": lambda x, scale, shift: torch.exp(x if (scale, shift) == (1, 0) else scale * x + shift),
+    "gelu": lambda x, approximate: functional.gelu(x, approximate=approximate),
+    "hardsigmoid": lambda x, alpha, beta: functional.hardtanh(alpha * x + beta, 0.0, 1.0),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "selu": _selu,
+    "softplus": lambda x, beta: functional.softplus(x, beta, 40.0),
+    "squareplus": _squareplus,
+    "stop_gradient": torch.detach,
+    "swish": lambda x, alpha: x * torch.sigmoid(alpha * x),
+}
+_OPAQUE = frozenset((*_WHOLE, "encode", "decode"))
 _PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     **{n: getattr(torch, n) for n in ("add", "sub", "mul", "div", "neg", "abs", "sqrt")},
     **{n: getattr(torch, n) for n in ("floor", "ceil", "lt", "le", "eq", "ne")},
@@ -133,7 +173,7 @@ class _Translation:
             return _as(args[0].clamp(least(dtype), dtype.largest), DTYPES[dtype])
         if name in ("minimum", "maximum") or (name == "pow" and wrt):
             args = list(torch.broadcast_tensors(*map(self._tensor, args)))
-        function = TO_TORCH[name]
+        function = _WHOLE[name]
         for position in wrt:
             function = _derivative(function, position)
         return function(*args, *constants)
@@ -146,11 +186,8 @@ class _Translation:
 
 
 def _collective(across: Across, x: Tensor) -> Tensor:
-    if across.kind == "rotate_halves":
-        first, second = x.chunk(2, -1)
-        return torch.cat((-second, first), -1)
-    if across.kind == "rotate_pairs":
-        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    if across.kind in ROTATIONS:
+        return rotate(x, across.kind == "rotate_pairs")
     if not across.axes:  # which torch would take for all
         return x
     if across.kind == "max" and any(x.shape[axis] == 0 for axis in across.axes):

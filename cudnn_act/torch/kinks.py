@@ -22,7 +22,7 @@ from torch.nn import functional
 from cudnn_act import ops
 from cudnn_act.formula.conversions import rounded
 from cudnn_act.formula.graph import Real, Value, current, real, where, with_derivative
-from cudnn_act.formula.parameters import Bound, DTypeLike, Finite, NonNegative
+from cudnn_act.formula.parameters import Bound, DTypeLike, Finite, NonNegative, NonZero
 from cudnn_act.ops.define import builtin, derivative_of, from_result
 
 #: Rounded up, so that the hard sigmoid reaches 0 at -3 in float64 as well.
@@ -144,6 +144,16 @@ def _(y: Value, low: Bound, high: Bound) -> Value:
 
 
 @builtin
+def _softplus_with_threshold(x: Value, beta: NonZero, threshold: Bound) -> Value:
+    return where(beta * x > threshold, x, ops.softplus(x, beta))
+
+
+@from_result(_softplus_with_threshold)
+def _(y: Value, beta: NonZero, threshold: Bound) -> Any:
+    return where(beta * y > threshold, 1.0, -ops.expm1(-beta * y))
+
+
+@builtin
 def _hardshrink(x: Value, lambd: Finite, dtype: DTypeLike) -> Value:
     return where(abs(x) <= ops.cast(lambd, dtype), 0.0, x)
 
@@ -158,7 +168,7 @@ def _softshrink(x: Value, lambd: Finite, dtype: DTypeLike, device: Literal["cpu"
 
 @derivative_of(_softshrink)
 def _(x: Value, lambd: Value, dtype: object, device: str) -> Value:
-    return where(abs(x) > ops.cast(lambd, dtype), 1.0, 0.0)
+    return _if(abs(x) > ops.cast(lambd, dtype))
 
 
 @builtin
@@ -183,5 +193,5 @@ def _clipped_gelu(x: Value, low: Finite, high: Finite, dtype: DTypeLike) -> Any:
 
 
 relu, leaky_relu, clip_with_flat_ends = _relu, _leaky_relu, _clip_with_flat_ends
-hardshrink, softshrink = _hardshrink, _softshrink
+hardshrink, softshrink, softplus = _hardshrink, _softshrink, _softplus_with_threshold
 hardsigmoid, clipped_gelu = _hardsigmoid, _clipped_gelu

@@ -15,7 +15,7 @@ from cudnn_act.formula.channels import channel_shape, halves
 from cudnn_act.formula.graph import Value
 from cudnn_act.op import Op
 from cudnn_act.ops.define import builtin
-from cudnn_act.torch import functions, kinks
+from cudnn_act.torch import kinks
 from cudnn_act.torch.twins import (
     Attempt,
     FromResult,
@@ -28,7 +28,7 @@ from cudnn_act.torch.twins import (
 )
 
 _hardtanh = calling(kinks.clip_with_flat_ends, "min_val", "max_val")
-_softplus = calling(functions.softplus_with_threshold, "beta", "threshold", has_inplace=False)
+_softplus = calling(kinks.softplus, "beta", "threshold", has_inplace=False)
 
 
 @builtin
@@ -97,9 +97,7 @@ class Hardshrink(nn.Hardshrink):
 class Hardsigmoid(FromResult, nn.Hardsigmoid):
     """``torch.nn.Hardsigmoid``, computed by ``ca.hardsigmoid`` with a slope of 1/6."""
 
-    forward = piecewise_twin_of(
-        nn.Hardsigmoid.forward, calling(kinks.hardsigmoid)
-    )
+    forward = piecewise_twin_of(nn.Hardsigmoid.forward, calling(kinks.hardsigmoid))
 
 
 class Hardswish(nn.Hardswish):
@@ -137,7 +135,6 @@ class LogSigmoid(nn.LogSigmoid):
 class LogSoftmax(FromResult, nn.LogSoftmax):
     """``torch.nn.LogSoftmax``, computed by ``ca.log_softmax``."""
 
-    _parent_saves = functions.Saves.RESULT
     forward = twin_of(nn.LogSoftmax.forward, _along_dim(ops.log_softmax))
 
 
@@ -198,7 +195,6 @@ class Sigmoid(FromResult, nn.Sigmoid):
 class Softmax(FromResult, nn.Softmax):
     """``torch.nn.Softmax``, computed by ``ca.softmax``."""
 
-    _parent_saves = functions.Saves.RESULT
     forward = twin_of(nn.Softmax.forward, _along_dim(ops.softmax))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from cudnn_act import ops
 from cudnn_act.arrays.untraced import untraced
 from cudnn_act.op import Op, operation_of
-from cudnn_act.torch import functions, kinks
+from cudnn_act.torch import kinks
 from cudnn_act.torch.operators import LIBRARY
 from cudnn_act.torch.tensors import backend_for
 
@@ -23,7 +23,7 @@ _SCHEMAS: dict[Op, str] = {
         (ops.celu, ops.elu, ops.leaky_relu, ops.thresholded_relu), "Tensor x, float alpha"
     ),
     kinks.clip_with_flat_ends: "Tensor x, float low, float high",
-    functions.softplus_with_threshold: "Tensor x, float beta, float threshold",
+    kinks.softplus: "Tensor x, float beta, float threshold",
     ops.gelu: "Tensor x, str approximate",
     ops.glu: "Tensor gate, Tensor up",
     ops.hardsigmoid: "Tensor x, float alpha, float beta",

@@ -20,7 +20,8 @@ from cudnn_act.op import Op, operation_of
 from cudnn_act.ops.define import FROM_RESULT, definition_of
 from cudnn_act.torch import tensors
 from cudnn_act.torch.autograd import activate
-from cudnn_act.torch.functions import FROM_TORCH, Saves
+from cudnn_act.torch.compiler.functions.entry import Saves
+from cudnn_act.torch.compiler.functions.table import FUNCTIONS
 from cudnn_act.torch.tensors import FLOATS, backend_for
 
 #: Runs a twin's kernel. It gives None if that cannot take the module's attributes.
@@ -36,7 +37,7 @@ _ALWAYS_NEW_PAGES = 32 << 20
 _is_compiling = torch.compiler.is_dynamo_compiling
 _FLOATS = frozenset(FLOATS)
 #: torch's functions, by the names of their modules in lower case.
-_ROWS = {name.replace("_", ""): row for name, row in FROM_TORCH.items()}
+_ENTRIES = {name.replace("_", ""): entry for name, entry in FUNCTIONS.items()}
 
 
 def twin_of(theirs: Callable[..., Tensor], ours: Attempt) -> Callable[..., Tensor]:
@@ -158,8 +159,8 @@ class FromResult(nn.Module):
     def __init_subclass__(cls) -> None:
         """Look up what the parent saves, and give the class a signature that ends in ``saves``."""
         super().__init_subclass__()
-        if cls.__module__ == f"{__package__}.modules" and cls.__name__.lower() in _ROWS:
-            cls._parent_saves = _ROWS[cls.__name__.lower()].saves
+        if cls.__module__ == f"{__package__}.modules" and cls.__name__.lower() in _ENTRIES:
+            cls._parent_saves = _ENTRIES[cls.__name__.lower()].saves
         if cls.__module__ == f"{__package__}.modules" and "__init__" not in vars(cls):
             parent = super().__init__
             own = inspect.signature(parent).parameters.values()

@@ -2,6 +2,9 @@
 
 It edits the graph that Dynamo hands over, before autograd is traced. Each group becomes an ordinary
 differentiable call, and all else runs as in eager mode.
+
+``pipeline.py`` takes a graph through the stages ``normalise``, ``group``, ``cut`` and ``emit``.
+What they know of torch's functions is in ``functions/table.py``.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ import functools
 import importlib.metadata
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 from torch.fx import GraphModule
 
@@ -34,35 +37,27 @@ def backend(
     effect. The logger ``cudnn_act`` says what was fused, and what was left and why.
     """
     # These need Dynamo loaded.
-    from cudnn_act.torch.compiler import higher_order, metadata, rewriting, streams, variants
+    from cudnn_act.torch.compiler import metadata, pipeline
+    from cudnn_act.torch.compiler.normalise import higher_order
 
     for option, value in (options or {}).items():
-        if option not in rewriting.Options._fields or not isinstance(value, bool):
+        if option not in ("eager_rounding", "recompute") or not isinstance(value, bool):
             raise ValueError(
                 "the cudnn_act backend has only the option eager_rounding and the option "
                 f"recompute, each True or False; got {option}={value!r}"
             )
-    chosen = rewriting.Options(**cast("Mapping[str, bool]", options or {}))
     torch_internals.ask_for_the_whole_graph()
     if mode is not None:
         _warn_of(mode)
     # Checkpointing calls a function twice, and both calls must save the same tensors. So equal
     # arguments must keep finding the same graph, even after a more general one has been compiled.
-    if any(
-        node.op != "placeholder" and metadata.requires_grad(node) for node in module.graph.nodes
-    ):
+    if any(n.op != "placeholder" and metadata.requires_grad(n) for n in module.graph.nodes):
         PRIVATE.reorder_graphs(False)
 
     inputs = module.graph.find_nodes(op="placeholder")
-    graph, state = higher_order.replaced(
-        module, map(torch_internals.is_module_state, inputs), chosen
-    )
-    has_streams = streams.insert_switches(graph)
-    if has_streams:  # consumers on different streams would have to wait for one recomputation
-        chosen = chosen._replace(recompute=False)
-    known = rewriting.Inputs(state, checked=set(graph.find_nodes(op="placeholder")))
-    forward = variants.forward(graph, rewriting.plan(graph, known, chosen))
-    return streams.scoped(forward) if has_streams else forward
+    graph, state = higher_order.copied(module, map(torch_internals.is_module_state, inputs))
+    scope = higher_order.Scope(state, **cast("Mapping[str, Any]", options or {}))
+    return pipeline.compile_graph(graph, scope)
 
 
 @functools.cache

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from cudnn_act.torch.compiler.group.regions import Region
 from cudnn_act.torch.compiler.metadata import example
-from cudnn_act.torch.compiler.regions import Region
 
 #: The host's time for one of our calls, without and with autograd, in calls of one of torch's ops.
 _OURS, _OURS_WITH_AUTOGRAD = 3, 10
-_CHANNEL_NORMS = "batch_norm", "group_norm"
 #: The passes of a region that is recomputed: forward, again, and backward.
 _PASSES_IN_A_STEP = 3
+_WORTH_REUSING = 1 << 14
 
 
 class Costs(NamedTuple):
@@ -29,6 +29,11 @@ class Costs(NamedTuple):
 COSTS = {"cpu": Costs(4_000, False, 16), "cuda": Costs(1_000_000, True, 2)}
 
 
+def is_worth_overwriting(elements: int) -> bool:
+    """Whether writing over a dead input of this size is faster than allocating."""
+    return elements >= _WORTH_REUSING
+
+
 def least_elements(region: Region, saves_memory: bool, is_padded: bool) -> float:
     """The size from which fusing is faster. The fused kernel is taken to cost one addition.
 
@@ -39,7 +44,7 @@ def least_elements(region: Region, saves_memory: bool, is_padded: bool) -> float
     spared_passes = sum(1 if costs.is_memory_bound else step.cost for step in steps) - 1
     spared_passes += is_padded
     ours = _OURS_WITH_AUTOGRAD if region.needs_gradient else _OURS
-    if any(step.call.name in _CHANNEL_NORMS for step in region.rowwise):
+    if any(step.is_channel_norm for step in steps):
         ours *= costs.channel_norm
     extra_calls = ours - len(steps)
     if saves_memory:

@@ -1,11 +1,10 @@
-"""Which of torch's functions a node calls, and what is known about its effects.
+"""Which of torch's functions a node calls, and what that does to memory.
 
-Only what is listed here is trusted. Any other node may write to any tensor or change any mode.
+Only the table's functions are trusted. Any other node may write to any tensor or change any mode.
 """
 
 from __future__ import annotations
 
-import enum
 import inspect
 import math
 import operator
@@ -17,89 +16,47 @@ from torch.fx import Node
 from torch.nn import functional
 
 from cudnn_act.arrays.torch_internals import PRIVATE
-from cudnn_act.torch import dynamo
+from cudnn_act.torch import dynamo, exporting
+from cudnn_act.torch.compiler.functions.entry import Effect, Entry, Kind
+from cudnn_act.torch.compiler.functions.table import FUNCTIONS, OWN
 from cudnn_act.torch.compiler.metadata import example, hint, holds_a_number, storage
-from cudnn_act.torch.functions import FROM_TORCH, SYNONYMS
 from cudnn_act.torch.tensors import SYMBOLIC
 
-CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
-#: The name of a call of one of this library's own ops, whose first argument is its key.
-OWN = "own"
 
-
-class Effect(enum.Enum):
-    #: Reads nothing but sizes.
-    QUERY = enum.auto()
-    #: Gives new memory, and keeps no hold on its arguments but for autograd.
-    FRESH = enum.auto()
-    #: Gives new memory, and may update an argument, as batch norm does its statistics.
-    UPDATING = enum.auto()
-    #: Writes nothing, but what it gives may be its argument's memory.
-    VIEW = enum.auto()
-    UNKNOWN = enum.auto()
-
-
-#: Matrix products, convolutions and attention. Autocast casts their operands.
-PRODUCTS = frozenset(
-    """linear matmul mm bmm addmm baddbmm scaled_dot_product_attention conv1d conv2d conv3d
-    conv_transpose1d conv_transpose2d conv_transpose3d""".split()  # noqa: SIM905
-)
-POOLS = frozenset(f"{kind}_pool{n}d" for kind in ("max", "avg") for n in (1, 2, 3))
-
-_EFFECTS = {
-    Effect.QUERY: "size dim numel stride sym_float sym_int",
-    Effect.FRESH: f"""{OWN} {" ".join(PRODUCTS | POOLS)} layer_norm rms_norm group_norm normalize
-        softmax log_softmax rotate adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
-        interpolate pad sum mean var std amax amin argmax topk sort norm cumsum cat concat stack
-        clone repeat gather index_select roll flip tril triu outer glu arange zeros ones full
-        zeros_like ones_like full_like empty_like new_zeros new_ones new_full tensor rand randn
-        rand_like randn_like item floordiv mod""",
-    Effect.UPDATING: "batch_norm instance_norm embedding",
-    Effect.VIEW: f"""{" ".join(CASTS)} view view_as reshape reshape_as flatten unflatten contiguous
-        permute transpose t movedim squeeze unsqueeze expand expand_as narrow select chunk split
-        unbind tensor_split long int bool getitem getattr detach einsum dropout""",
-}
-_BY_NAME = dict.fromkeys(FROM_TORCH, Effect.FRESH) | {
-    name: effect for effect, names in _EFFECTS.items() for name in names.split()
-}
-
-
-def rotate(x: torch.Tensor, interleaved: bool) -> torch.Tensor:
-    """The quarter turn of a rotary embedding. It takes the place of the nodes that spell it out."""
-    if interleaved:
-        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    half = x.shape[-1] // 2
-    return torch.cat((-x[..., half:], x[..., :half]), -1)
-
-
-def _spellings(name: str) -> dict[object, tuple[str, bool]]:
-    """Each target by which a node can call it, with its usual name and whether that is in place."""
-    usual, found = SYNONYMS.get(name, name), dict[object, tuple[str, bool]]()
+def _spellings(name: str) -> dict[object, bool]:
+    """Each target by which a node can call a function, and whether that works in place."""
+    found = dict[object, bool]()
     for spelled, in_place in ((name, False), (f"{name}_", True)):
-        found[spelled] = usual, in_place  # a method
+        found[spelled] = in_place  # a method
         for module in (torch, functional, torch.special, PRIVATE.nn):
             if callable(function := getattr(module, spelled, None)):
-                found[function] = usual, in_place
+                found[function] = in_place
     for spelled, in_place in ((name, False), (f"{name}_", False), (f"i{name}", True)):
         if function := getattr(operator, spelled, None):
-            found[function] = usual, in_place
+            found[function] = in_place
     return found
 
 
-_TARGETS = {t: row for name in (*_BY_NAME, *SYNONYMS) for t, row in _spellings(name).items()}
-_TARGETS |= {
+_TARGETS = {
+    target: (name, in_place)
+    for name, entry in FUNCTIONS.items()
+    for spelled in (name, *entry.aliases)
+    for target, in_place in _spellings(spelled).items()
+} | {
     abs: ("abs", False),
     slice: ("getitem", False),
     getattr: ("getattr", False),
     "__eq__": ("eq", False),  # as torch 2.11 records `==`
     dynamo.op_node: (OWN, False),
-    rotate: ("rotate", False),
+    exporting.rotate: ("rotate", False),
 }
 # These have their parameters in another order than their namesakes in `functional`.
 del _TARGETS[torch.batch_norm], _TARGETS[torch.instance_norm]
 
 
 class NodeCall(NamedTuple):
+    """A node's call, however it is spelled. ``name`` is that of its entry in the table."""
+
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -111,10 +68,20 @@ class NodeCall(NamedTuple):
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 
     @property
+    def entry(self) -> Entry:
+        return FUNCTIONS[self.name]
+
+    @property
+    def factors(self) -> list[Node]:
+        """The operands of a product, without its bias or its mask."""
+        given = (self.argument(*factor) for factor in self.entry.factors)
+        return [each for each in given if isinstance(each, Node)]
+
+    @property
     def effect(self) -> Effect:
         if self.in_place:
             return Effect.UNKNOWN
-        return Effect.FRESH if self.drops() else _BY_NAME[self.name]
+        return Effect.FRESH if self.drops() else self.entry.effect
 
     def drops(self) -> bool | None:
         """For a dropout, whether it drops anything. If not, it returns its very input.
@@ -162,14 +129,8 @@ def name_of(node: object) -> str | None:
     return call.name if call and not call.in_place else None
 
 
-def factors_of(product: NodeCall) -> list[Node]:
-    """The operands of one of ``PRODUCTS``, without its bias or its mask."""
-    if "attention" in product.name:
-        given = [product.argument(n, name) for n, name in enumerate(("query", "key", "value"))]
-    else:
-        first = int("add" in product.name)
-        given = [product.argument(first, ""), product.argument(first + 1, "weight")]
-    return [each for each in given if isinstance(each, Node)]
+def kind_of(node: object) -> Kind | None:
+    return FUNCTIONS[name].kind if (name := name_of(node)) else None
 
 
 def views_of(node: Node) -> list[Node]:
@@ -188,18 +149,25 @@ def memories_of(node: Node) -> set[object]:
     reshape whose input has other strides than predicted.
     """
     found = {storage(node)}
-    while effect_of(node) is Effect.VIEW and node.all_input_nodes:
-        given = node.all_input_nodes[0]
-        if None not in (storage(given), storage(node)) and storage(given) is not storage(node):
-            old, new = example(given), example(node)
-            if (old.dtype, old.device) != (new.dtype, new.device) or _differ_in_size(old, new):
-                break
+    while (given := viewed_by(node)) and not (is_shown_to_copy(node) and _converts(node, given)):
         found.add(storage(node := given))
     return found - {None}
 
 
-def _differ_in_size(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return hint(math.prod(a.shape)) != hint(math.prod(b.shape))  # type: ignore[no-any-return]
+def viewed_by(node: Node) -> Node | None:
+    """The tensor, or the tuple of tensors, whose memory ``node`` may have."""
+    return next(iter(node.all_input_nodes), None) if effect_of(node) is Effect.VIEW else None
+
+
+def is_shown_to_copy(view: Node) -> bool:
+    """Whether its example value has other memory than that of its input."""
+    own, given = storage(view), storage(view.all_input_nodes[0])
+    return None not in (own, given) and own is not given
+
+
+def _converts(node: Node, given: Node) -> bool:
+    kinds = {(v.dtype, v.device, hint(math.prod(v.shape))) for v in map(example, (node, given))}
+    return len(kinds) > 1
 
 
 def is_only_read(node: Node) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from cudnn_act.torch.compiler.effects import name_of
+from cudnn_act.torch.compiler.functions.entry import Expansion
 from cudnn_act.torch.compiler.metadata import example, function_of, hint, hints, is_channels_last
 
 
@@ -47,7 +47,7 @@ def _innermost_first(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] != 1, -axis))
 
 
-def has_its_real_order(node: Node) -> bool:
+def has_its_real_order(node: Node, meaning: Expansion | None = None) -> bool:
     """Whether the node's real function gives the order that its example value has.
 
     This calls the function on tiny tensors that are laid out like its inputs. So it holds for the
@@ -63,8 +63,8 @@ def has_its_real_order(node: Node) -> bool:
         return _miniature(value, result.dtype) if isinstance(value, Tensor) else hint(value)
 
     args: Any = map_arg(node.args, stand_in)
-    if (name := name_of(node)) in ("layer_norm", "rms_norm", "group_norm") and len(args) > 1:
-        sizes = 1 if name == "group_norm" else args[0].shape[-len(args[1]) :]
+    if meaning and (meaning.groups or meaning.is_given_its_shape) and len(args) > 1:
+        sizes = 1 if meaning.groups else args[0].shape[-len(args[1]) :]
         args = (args[0], sizes, *args[2:])
     try:
         return order_of(function_of(node)(*args, **map_arg(node.kwargs, stand_in))) == order_of(

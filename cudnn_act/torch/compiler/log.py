@@ -11,7 +11,9 @@ import torch
 from torch.fx import Node
 
 import cudnn_act
-from cudnn_act.torch.compiler.effects import OWN, PRODUCTS, Effect, call_of, effect_of
+from cudnn_act.torch.compiler.effects import call_of, effect_of, kind_of
+from cudnn_act.torch.compiler.functions.entry import Effect, Kind
+from cudnn_act.torch.compiler.functions.table import OWN
 from cudnn_act.torch.compiler.metadata import example, is_dense, storage, tensors_of
 from cudnn_act.torch.operators import from_key
 
@@ -57,13 +59,13 @@ def left_if_memory_bound(node: Node, objection: str | None) -> None:
     """For a node that is in no region. Products, views and calls of subgraphs go unmentioned."""
     if not _LOG.isEnabledFor(logging.INFO) or not node.op.startswith("call"):
         return
-    name, value = _name(node), example(node)
-    if name in PRODUCTS and is_dense(node):
+    name, value, is_product = _name(node), example(node), kind_of(node) is Kind.PRODUCT
+    if is_product and is_dense(node):
         operands = filter(is_dense, node.all_input_nodes)
         if casts := sum(example(each).dtype not in (value.dtype, torch.bool) for each in operands):
             reason = f"no region makes {casts} of its operands"
             _LOG.info("left autocast's casts for %s: %s", _described([node]), reason)
-    if name in PRODUCTS or SUBGRAPH in node.meta:
+    if is_product or SUBGRAPH in node.meta:
         return
     if not tensors_of(node) and name != "setitem":
         return

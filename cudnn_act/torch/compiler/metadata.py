@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.backends.layout import is_contiguous
@@ -59,6 +58,11 @@ def storage(node: Node) -> object | None:
     return value.untyped_storage() if is_plain and not value.is_nested else None
 
 
+def is_alias(cast: Node) -> bool:
+    """Whether a cast is predicted to return its very input, which has that dtype already."""
+    return example(cast) is example(cast.all_input_nodes[0])
+
+
 def is_dense(node: Node) -> bool:
     """Whether it is a tensor of floats or conditions that a kernel can take as it is."""
     return why_not_dense(node) is None
@@ -77,9 +81,17 @@ def why_not_dense(node: Node) -> str | None:
     return None
 
 
+def is_always(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition on sizes holds in every call of the graph."""
+    # The twins need this module too, and should not have to wait for SymPy.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def same_shape(a: Tensor, b: Tensor) -> bool:
     sizes = zip(a.shape, b.shape, strict=False)
-    return a.ndim == b.ndim and all(statically_known_true(m == n) for m, n in sizes)
+    return a.ndim == b.ndim and all(is_always(m == n) for m, n in sizes)
 
 
 def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
@@ -107,3 +119,10 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def laid_out_alike(a: Tensor, b: Tensor) -> bool:
     return same_shape(a, b) and has_strides(a, hints(b.stride()))
+
+
+def add_input(graph: Graph, name: str) -> Node:
+    """Give the graph a last input."""
+    inputs = graph.find_nodes(op="placeholder")
+    with graph.inserting_after(inputs[-1]) if inputs else graph.inserting_before():
+        return graph.placeholder(name)

@@ -219,12 +219,14 @@ def test_each_op_that_dynamo_knows_is_handled_or_refused_on_purpose(torch, need)
     """A new torch that fails this needs a look at the op's eager kernels."""
     table = need("torch._dynamo.variables.higher_order_ops")._hop_name_to_variable_class
     replaced = {"tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_subgraph"}
-    run_as_they_are = need("cudnn_act.torch.compiler.higher_order").AS_IN_EAGER_MODE
+    run_as_they_are = need("cudnn_act.torch.compiler.normalise.higher_order").AS_IN_EAGER_MODE
     assert table.keys() - replaced - run_as_they_are == {"local_map_hop"}
 
 
 def test_an_unknown_higher_order_op_is_left_to_eager_mode(torch, usual, need, monkeypatch):
-    monkeypatch.setattr(need("cudnn_act.torch.compiler.higher_order"), "AS_IN_EAGER_MODE", ())
+    monkeypatch.setattr(
+        need("cudnn_act.torch.compiler.normalise.higher_order"), "AS_IN_EAGER_MODE", ()
+    )
     wrap = need("torch._higher_order_ops.wrap").wrap
     with pytest.warns(UserWarning, match="to eager mode, because it has torch's higher-order op"):
         assert usual(lambda x: wrap(lambda t: t * 2, x) + 1)(torch.ones(1)) == 3

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import torch
 from torch.fx import Node
 
 from cudnn_act.arrays import torch_tensors
 from cudnn_act.support.dtypes import DType
-from cudnn_act.torch.compiler import patterns
+from cudnn_act.torch.compiler.cut import patterns
+from cudnn_act.torch.compiler.functions.entry import Entry, Kind, Ref, Statement
+from cudnn_act.torch.compiler.functions.table import ENTRIES
+from cudnn_act.torch.compiler.group.regions import Region
+from cudnn_act.torch.compiler.group.steps import Step
 from cudnn_act.torch.compiler.metadata import elements, example
-from cudnn_act.torch.compiler.region_formula import Ref, Statement
-from cudnn_act.torch.compiler.regions import Region
-from cudnn_act.torch.compiler.rowwise import ROWS
-from cudnn_act.torch.compiler.simplifying import AUTOCAST
-from cudnn_act.torch.compiler.steps import Step
-
-#: On a CPU, torch rounds a number to the tensor's dtype before it does these.
-_ROUNDING_NUMBERS = ("add", "sub", "rsub", "pow")
+from cudnn_act.torch.compiler.normalise.simplifying import AUTOCAST
 
 
 class Draft:
-    """A region's statements, and what the graph tells about their values, which are numbered."""
+    """A region's statements, and what the graph tells about their values.
+
+    Values go by numbers. The arguments come first, and then the result of each statement.
+    """
 
     def __init__(self, region: Region, args: Sequence[Node], eager_rounding: bool) -> None:
         self.region, self.args, self._eager_rounding = region, args, eager_rounding
@@ -60,7 +59,7 @@ class Draft:
             return elements(self.region.largest)
         if number in self.nodes:
             return elements(self.nodes[number])
-        if self.is_statistic(number):
+        if self.entry(number).is_statistic:
             return 1
         tensors = set(self.statements[number].operands) - self.scalars
         return max(map(self.elements, tensors))
@@ -74,50 +73,57 @@ class Draft:
         """The step that gives a statement's value. None for the statements inside a norm."""
         return self.region.analysis.steps[self.nodes[number]] if number in self.nodes else None
 
-    def is_statistic(self, number: int) -> bool:
-        row = ROWS.get(self.statements[number].name)
-        return bool(row and row.is_statistic)
+    def typed(self, numbers: Sequence[int]) -> list[tuple[int, DType]]:
+        return [(number, self.dtype(number)) for number in numbers]
+
+    def entry(self, number: int) -> Entry:
+        return ENTRIES[self.statements[number].name]
 
     def _add(self, step: Step) -> int:
+        """Append a step's statements, with numbers in place of their operands. Gives its value."""
         if step.is_alias:
             return self.numbers[step.tensors[0]]
-        if not step.rows:
-            statement = self._rounding(step, self._statement(*step.call[:3]))
-            shared = (n for n, node in self.nodes.items() if AUTOCAST in node.meta)
-            twin = next((n for n in shared if self.statements.get(n) == statement), None)
-            return twin if twin and AUTOCAST in step.node.meta else self._append(statement)
-        last: int = step.rows.statements(self._emit, *step.rows.args).number
-        self.statements[last] = self._rounding(step, self.statements[last])
-        return last
+        start = len(self.args) + len(self.statements)
 
-    def _emit(self, name: str, *args: object) -> Ref:
-        statement = self._statement(name, args, {})
-        number = self._append(statement)
-        if name == "moving_average":
-            self.updates[statement.operands[0]] = number
-        return Ref(number)
-
-    def _append(self, statement: Statement) -> int:
-        number = len(self.args) + len(self.statements)
-        self.statements[number] = statement
-        return number
-
-    def _statement(self, name: str, args: Sequence[object], kwargs: dict[str, Any]) -> Statement:
         def operand(given: object) -> object:
+            if isinstance(given, Ref):
+                return Ref(start + given.number)
             return Ref(self.numbers[given]) if isinstance(given, Node) else given
 
-        return Statement(name, tuple(map(operand, args)), {k: operand(kwargs[k]) for k in kwargs})
+        new = [
+            Statement(name, tuple(map(operand, args)), {k: operand(v) for k, v in kwargs.items()})
+            for name, args, kwargs, *_ in step.statements
+        ]
+        new[-1] = self._rounding(step, new[-1])
+        if AUTOCAST in step.node.meta:  # autocast's casts of one value share their memory
+            casts = (n for n, node in self.nodes.items() if AUTOCAST in node.meta)
+            if same := next((n for n in casts if self.statements.get(n) == new[-1]), None):
+                return same
+        self.statements.update(enumerate(new, start))
+        self.updates |= {self.numbers[old]: start + ref.number for old, ref in step.updates.items()}
+        return start + len(new) - 1
 
     def _rounding(self, step: Step, statement: Statement) -> Statement:
-        name, row = statement.name, ROWS.get(statement.name)
-        dtype = DType(str(step.dtype).removeprefix("torch."))
-        narrow = dtype if dtype.size == 2 else None
-        on_cpu = example(step.node).is_cpu
+        entry, dtype = ENTRIES[statement.name], DType(str(step.dtype).removeprefix("torch."))
+        if dtype.size != 2:
+            return statement
         as_eager = self._eager_rounding or step.node in self.region.analysis.rounded
-        also = as_eager and name in _ROUNDING_NUMBERS and on_cpu
+        rounds_numbers = entry.is_exact
+        if example(step.node).is_cpu and entry.cpu_rounds_numbers is not None:
+            rounds_numbers = entry.cpu_rounds_numbers
         return statement._replace(
-            before=narrow if (row and row.is_exact) or also else None,
-            after=narrow if as_eager or name == "cast" else None,
-            # Only a CPU's threshold compares with the exact number.
-            rounds_numbers=name != "threshold" or not on_cpu,
+            before=dtype if entry.is_exact or (as_eager and rounds_numbers) else None,
+            after=dtype if as_eager or entry.kind is Kind.CAST else None,
+            rounds_numbers=rounds_numbers,
         )
+
+
+def ancestry(
+    statements: Mapping[int, Statement], numbers: Iterable[int], given: Container[int] = ()
+) -> list[int]:
+    """These values and all that they depend on, looking no further than those ``given``."""
+    found = set(numbers)
+    for number in reversed(list(statements)):
+        if number in found and number not in given:
+            found.update(statements[number].operands)
+    return sorted(found)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from cudnn_act.decompositions import Equation, activations
-from cudnn_act.torch.compiler.effects import OWN
-from cudnn_act.torch.compiler.region_formula import Ref, Statement
+from cudnn_act.torch.compiler.functions.entry import Ref, Statement
+from cudnn_act.torch.compiler.functions.table import OWN
 from cudnn_act.torch.operators import key_for
 
 #: abs, relu6 and hardsigmoid are left out, so that the slopes at their kinks stay torch's.

@@ -15,9 +15,10 @@ from collections.abc import Collection, Iterable
 
 from torch.fx import Node
 
-from cudnn_act.torch.compiler.effects import PRODUCTS, Effect, call_of, name_of
-from cudnn_act.torch.compiler.metadata import requires_grad, storage, tensors_of
-from cudnn_act.torch.compiler.steps import Analysis
+from cudnn_act.torch.compiler.effects import call_of, is_shown_to_copy, kind_of, viewed_by
+from cudnn_act.torch.compiler.functions.entry import Effect, Kind, Saves
+from cudnn_act.torch.compiler.group.steps import Analysis
+from cudnn_act.torch.compiler.metadata import requires_grad
 
 
 class BackwardPasses:
@@ -63,15 +64,13 @@ class BackwardPasses:
 
     def _base(self, node: Node) -> Node:
         """The tensor of which ``node`` is a view. It may be one of the parts from ``chunk``."""
-        while self.analysis.effects[node] is Effect.VIEW and node.all_input_nodes:
-            given = node.all_input_nodes[0]
-            if None not in (storage(given), storage(node)) and storage(given) is not storage(node):
-                break
+        while (given := viewed_by(node)) and not is_shown_to_copy(node):
             node = given
         return node
 
     def _saves(self, node: Node) -> bool:
         if not (step := self.analysis.steps.get(node)):
-            return name_of(node) in PRODUCTS
-        has_condition = any(not v.is_floating_point() for n in step.tensors for v in tensors_of(n))
-        return requires_grad(node) and (step.saves_inputs or step.saves_result or has_condition)
+            return kind_of(node) is Kind.PRODUCT
+        return requires_grad(node) and (
+            step.saves_result or step.call.entry.saves is not Saves.NOTHING
+        )

@@ -29,30 +29,56 @@ from cudnn_act.arrays.torch_internals import (
     PRIVATE,
     ContextSettings,
 )
-from cudnn_act.torch.compiler import custom_functions, log, rewriting, streams, variants
+from cudnn_act.torch.compiler import log
 from cudnn_act.torch.compiler.metadata import example, requires_grad
+from cudnn_act.torch.compiler.normalise import custom_functions, streams
 
 Function: TypeAlias = Callable[..., Any]
 
 
-class _Scope(NamedTuple):
-    """The inputs of a graph that are parameters or buffers, and the backend's options."""
+class Scope(NamedTuple):
+    """What is known about one graph, and the backend's options for it."""
 
+    #: Its inputs that are parameters or buffers, which are held in any case.
     state: Collection[Node]
-    options: rewriting.Options
+    eager_rounding: bool = False
+    recompute: bool = True
+    #: Dynamo checks the dtypes and strides of the outermost graph's inputs, and not a subgraph's.
+    is_outermost: bool = True
+    #: The inputs that the graph around it may overwrite before the backward pass.
+    borrowed: Collection[Node] = ()
+    #: A function's backward graph is traced under the autocast of its forward pass, and may run
+    #: without it.
+    knows_autocast: bool = True
 
     def is_state(self, operands: Sequence[object]) -> list[bool]:
         return [isinstance(each, Node) and each in self.state for each in operands]
 
+    def inner(self, state: Collection[Node], **changes: Any) -> Scope:
+        return Scope(state, self.eager_rounding, self.recompute, False)._replace(**changes)
 
-def replaced(
-    module: GraphModule, is_state: Iterable[bool], options: rewriting.Options
-) -> tuple[Graph, set[Node]]:
-    """A copy of its graph to run, and the inputs of that for which ``is_state`` holds."""
+
+#: Takes a graph through all stages.
+Compile: TypeAlias = Callable[[Graph, Scope], Function]
+#: Does so for a body, given the operands of its op and any fields of its ``Scope``.
+_Runnable: TypeAlias = Callable[..., Function]
+
+
+def copied(module: GraphModule, is_state: Iterable[bool]) -> tuple[Graph, set[Node]]:
+    """A copy of its graph to edit, and the inputs of that for which ``is_state`` holds."""
     graph = Graph(module)
     graph.output(graph.graph_copy(module.graph, {}))
-    state = set(itertools.compress(graph.find_nodes(op="placeholder"), is_state))
-    scope = _Scope(state, options)
+    return graph, set(itertools.compress(graph.find_nodes(op="placeholder"), is_state))
+
+
+def replace(graph: Graph, scope: Scope, compile: Compile) -> None:
+    """Make each higher-order op into a plain call, for which its bodies are compiled."""
+
+    def runnable(body: GraphModule, operands: Sequence[object], **changes: Any) -> Function:
+        inner, state = copied(body, scope.is_state(operands))
+        others = set(inner.find_nodes(op="placeholder")) - state
+        return compile(inner, scope.inner(state, **{"borrowed": others, **changes}))
+
     for node in list(graph.nodes):
         is_transform = torch_internals.opens_transform(node.target)
         if is_transform and custom_functions.any_was_traced():  # whose backward Dynamo may drop
@@ -65,24 +91,23 @@ def replaced(
         ):
             raise _refusal(node, f"a stream, an event or a leaf function inside {name}")
         if name in torch_internals.CHECKPOINTS:
-            _call(node, _checkpointed(node, scope), node.args[1:])
+            _call(node, _checkpointed(node, scope, runnable), node.args[1:])
         elif name == torch_internals.CUSTOM_FUNCTION:
-            _call(node, _custom_function(node, scope), node.args[2:])
+            _call(node, _custom_function(node, runnable), node.args[2:])
         elif name == torch_internals.NESTED_REGION:  # from `torch.compiler.nested_compile_region`
-            _call(node, _nested(node, scope), node.args[2:])
+            _call(node, _nested(node, runnable), node.args[2:])
         elif name in BRANCHES and not isinstance(_value(node.args[0]), torch.Tensor):
             *_, operands = node.args
-            _call(node, _branching(node, scope), (node.args[0], *operands))
+            _call(node, _branching(node, runnable), (node.args[0], *operands))
         elif name not in AS_IN_EAGER_MODE and not torch_internals.has_eager_form(node.target):
             raise _refusal(node, f"torch's higher-order op {name}")
         elif name in CALLING or (name in CALLING_WITHOUT_AUTOGRAD and not _is_tracked(node)):
-            _fuse_bodies(node, scope)
+            _fuse_bodies(node, runnable)
         elif bodies:
             log.left([node], "torch traces or interprets its subgraphs itself")
             node.meta[log.SUBGRAPH] = True
         for unused in (each for each in bodies if not each.users):
             graph.erase_node(unused)
-    return graph, state
 
 
 def _refusal(node: Node, what: str) -> Any:
@@ -108,20 +133,7 @@ def _body(argument: Any) -> Any:
     return found if isinstance(found, GraphModule) else None
 
 
-def _runnable(
-    body: GraphModule, operands: Sequence[Any], scope: _Scope, *, saves_inputs: bool = False
-) -> Function:
-    """The body with its regions fused. ``saves_inputs`` says that its op saves those anyway."""
-    graph, state = replaced(body, scope.is_state(operands), scope.options)
-    others = set(graph.find_nodes(op="placeholder")) - state
-    return _fused(graph, rewriting.Inputs(state, borrowed=() if saves_inputs else others), scope)
-
-
-def _fused(graph: Graph, inputs: rewriting.Inputs, scope: _Scope) -> Function:
-    return variants.forward(graph, rewriting.plan(graph, inputs, scope.options))
-
-
-def _checkpointed(node: Node, scope: _Scope) -> Function:
+def _checkpointed(node: Node, scope: Scope, runnable: _Runnable) -> Function:
     """A call of the real ``checkpoint``.
 
     Dynamo has made arguments of the parameters and buffers that the block uses. ``checkpoint``
@@ -137,8 +149,8 @@ def _checkpointed(node: Node, scope: _Scope) -> Function:
     if node.kwargs.get("use_reentrant") is not False:
         _check_reentrant(node, list(itertools.compress(operands, is_saved)))
         options["early_stop"] = False  # the reentrant form recomputes the whole block
-    inner = scope._replace(options=scope.options._replace(recompute=False))  # it holds nothing
-    block = _runnable(body, operands, inner, saves_inputs=True)
+    # `checkpoint` saves the block's inputs, and holds nothing else.
+    block = runnable(body, operands, borrowed=(), recompute=False)
 
     def run(held: Sequence[object], *saved: object) -> object:
         others = iter(saved)
@@ -174,7 +186,7 @@ def _nodes_within(module: GraphModule) -> Iterator[Node]:
             yield from each.graph.nodes
 
 
-def _custom_function(node: Node, scope: _Scope) -> Function:
+def _custom_function(node: Node, runnable: _Runnable) -> Function:
     if not custom_functions.ARE_TRACED_FAITHFULLY:
         raise _refusal(node, "an autograd.Function or a tensor's hook, which need torch 2.13")
     if unknown := node.kwargs.keys() - ContextSettings._fields:
@@ -182,17 +194,17 @@ def _custom_function(node: Node, scope: _Scope) -> Function:
     if custom_functions.may_take_none_for_zeros():
         raise _refusal(node, "an autograd.Function that calls set_materialize_grads")
     forward, backward = map(_body, node.args[:2])
-    backward_graph, _ = replaced(backward, (), scope.options)
-    custom_functions.follow_grad_mode(backward_graph)
+    backward = GraphModule(backward, copied(backward, ())[0])
+    custom_functions.follow_grad_mode(backward.graph)
     return custom_functions.applying(
-        _runnable(forward, node.args[2:], scope),
-        _fused(backward_graph, rewriting.Inputs((), knows_autocast=False), scope),
+        runnable(forward, node.args[2:]),
+        runnable(backward, (), borrowed=(), knows_autocast=False),
         ContextSettings(**node.kwargs),  # type: ignore[arg-type]
     )
 
 
-def _nested(node: Node, scope: _Scope) -> Function:
-    block = _runnable(_body(node.args[0]), node.args[2:], scope)
+def _nested(node: Node, runnable: _Runnable) -> Function:
+    block = runnable(_body(node.args[0]), node.args[2:])
 
     def nested(*values: object) -> object:
         return block(*values)
@@ -204,13 +216,13 @@ def _is_tracked(node: Node) -> bool:
     return any(map(requires_grad, node.all_input_nodes))
 
 
-def _fuse_bodies(node: Node, scope: _Scope) -> None:
+def _fuse_bodies(node: Node, runnable: _Runnable) -> None:
     """The op stays, and gets fused functions in place of its graphs."""
     op: Any = node.target
     bodies = {
         n: body for n, v in enumerate(node.args) if isinstance(v, Node) and (body := _body(v))
     }
-    fused = {n: _runnable(body, (), scope) for n, body in bodies.items()}
+    fused = {n: runnable(body, ()) for n, body in bodies.items()}
 
     def with_fused_bodies(*args: object, **kwargs: object) -> object:
         chosen = bodies if torch_internals.is_transformed() else fused
@@ -221,12 +233,12 @@ def _fuse_bodies(node: Node, scope: _Scope) -> None:
     node.kwargs = kwargs
 
 
-def _branching(node: Node, scope: _Scope) -> Function:
+def _branching(node: Node, runnable: _Runnable) -> Function:
     """Eager mode simply calls the branch that a number selects, where the op would recompute it."""
     _, *choices, operands = node.args
     is_switch = isinstance(choices[0], Sequence)
     named: Any = choices[0] if is_switch else choices[::-1]  # False, and then True
-    branches = [_runnable(_body(each), operands, scope) for each in named]  # type: ignore[arg-type]
+    branches = [runnable(_body(each), operands) for each in named]
 
     def branch(index: int, *values: object) -> object:
         return branches[min(max(int(index), 0), len(branches) - 1)](*values)

@@ -10,36 +10,28 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.torch.compiler import layouts, rowwise
+from cudnn_act.torch import exporting
+from cudnn_act.torch.compiler import layouts
 from cudnn_act.torch.compiler.effects import (
-    CASTS,
-    OWN,
-    PRODUCTS,
-    Effect,
     NodeCall,
     call_of,
     effect_of,
-    factors_of,
     is_only_read,
+    kind_of,
     name_of,
-    rotate,
     views_of,
 )
+from cudnn_act.torch.compiler.functions.entry import Effect, Kind
 from cudnn_act.torch.compiler.metadata import (
     elements,
     example,
     function_of,
+    is_alias,
     is_dense,
     laid_out_alike,
     same_shape,
 )
-from cudnn_act.torch.functions import FROM_TORCH
 
-#: These only move values about.
-_MOVES = frozenset(
-    """view reshape flatten unflatten contiguous permute transpose t movedim squeeze unsqueeze
-    expand""".split()  # noqa: SIM905
-)
 #: Marks the casts that ``autocast`` would have made. Only a product ever reads their results.
 AUTOCAST = "cudnn_act: autocast"
 
@@ -159,7 +151,12 @@ def _find_rotation(node: Node, call: NodeCall) -> None:
     if any(example(each).requires_grad != example(x).requires_grad for each in (node, *parts)):
         return
     spelled = node.all_input_nodes
-    node.op, node.target, node.args, node.kwargs = "call_function", rotate, (x, interleaved), {}
+    node.op, node.target, node.args, node.kwargs = (
+        "call_function",
+        exporting.rotate,
+        (x, interleaved),
+        {},
+    )
     _erase_if_unused(spelled)
 
 
@@ -194,12 +191,12 @@ def _last_slice(index: object, rank: int) -> slice | None:
 
 def _erase_if_unused(nodes: Sequence[Node]) -> None:
     """Also erase what only they use, as far as that just moves values or asks for sizes."""
-    idle = {*_MOVES, *CASTS, "getitem", "chunk", "split", "neg", "stack"}
+    spelling = "getitem", "chunk", "split", "neg", "stack"
     pending = set(nodes)
     while pending:
         node = pending.pop()
-        is_idle = name_of(node) in idle or effect_of(node) is Effect.QUERY
-        if is_idle and not node.users:
+        is_idle = name_of(node) in spelling or kind_of(node) in (Kind.MOVE, Kind.CAST)
+        if (is_idle or effect_of(node) is Effect.QUERY) and not node.users:
             pending.update(node.all_input_nodes)
             node.graph.erase_node(node)
 
@@ -214,21 +211,20 @@ def _cast_early(product: Node, call: NodeCall) -> None:
     own, as it does from autocast, so that their gradients are added in float32.
     """
     dtype = example(product).dtype
-    if call.name not in PRODUCTS or call.in_place or dtype.itemsize != 2:
+    if kind_of(product) is not Kind.PRODUCT or dtype.itemsize != 2:
         return
-    for operand in factors_of(call):
+    for operand in call.factors:
         if not is_dense(operand) or example(operand).dtype is not torch.float32:
             continue
         source, moves = operand, list[Node]()
-        # The gradient of `expand` is a sum, which must stay in float32.
-        while (_is_move(source) and name_of(source) != "expand") or _is_alias(source):
-            moves += [source] * (not _is_alias(source))
+        while _is_move(source) or _is_idle_cast(source):
+            moves += [source] * (not _is_idle_cast(source))
             source = source.all_input_nodes[0]
-        if not _is_elementwise(source) or _is_exposed(source, product):
+        if not _may_end_a_region(source) or _is_exposed(source, product):
             continue
         if moves and not is_only_read(moves[-1]):  # a hook on a view would miss this gradient
             continue
-        is_round_trip = _is_round_trip(source, dtype) and factors_of(call).count(operand) == 1
+        is_round_trip = _is_round_trip(source, dtype) and call.factors.count(operand) == 1
         value = source.all_input_nodes[0] if is_round_trip else _cast(source, dtype)
         for move in reversed(moves):
             value = _moved(move, value)
@@ -247,7 +243,7 @@ def _is_round_trip(cast: Node, dtype: torch.dtype) -> bool:
     """Whether it only widens a tensor of that dtype, for the one op that will narrow it again."""
     given = cast.all_input_nodes[0]
     return (
-        name_of(cast) in CASTS
+        kind_of(cast) is Kind.CAST
         and len(cast.users) == 1
         and all(len(view.users) == 1 for view in views_of(cast))
         and (example(given).dtype, example(given).device) == (dtype, example(cast).device)
@@ -258,19 +254,17 @@ def _is_round_trip(cast: Node, dtype: torch.dtype) -> bool:
 
 def _is_move(node: Node) -> bool:
     """``view`` may also take the bits for another dtype."""
-    return name_of(node) in _MOVES and example(node).dtype is example(node.all_input_nodes[0]).dtype
+    return (
+        kind_of(node) is Kind.MOVE and example(node).dtype is example(node.all_input_nodes[0]).dtype
+    )
 
 
-def _is_alias(node: Node) -> bool:
-    return name_of(node) in CASTS and example(node) is example(node.all_input_nodes[0])
+def _is_idle_cast(node: Node) -> bool:
+    return kind_of(node) is Kind.CAST and is_alias(node)
 
 
-def _is_elementwise(node: Node) -> bool:
-    """Whether it may well end a region."""
-    call = call_of(node)
-    if call is None or not is_dense(node):
-        return False
-    return call.name in (OWN, *CASTS) or call.name in FROM_TORCH or rowwise.is_rowwise(call)
+def _may_end_a_region(node: Node) -> bool:
+    return (call := call_of(node)) is not None and call.entry.is_fusible and is_dense(node)
 
 
 def _is_exposed(source: Node, product: Node) -> bool:

@@ -8,27 +8,20 @@ region never holds much more than torch would, and a result that lies beyond the
 
 from __future__ import annotations
 
-import collections
 import functools
-import inspect
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import networkx
 from torch.fx import Node
 
-from cudnn_act.support.dtypes import DType
-from cudnn_act.torch.compiler.drafts import Draft
-from cudnn_act.torch.compiler.effects import (
-    POOLS,
-    PRODUCTS,
-    call_of,
-    factors_of,
-    is_only_read,
-    memories_of,
-    views_of,
-)
+from cudnn_act.torch.compiler.cut import derivatives
+from cudnn_act.torch.compiler.cut.drafts import Draft, ancestry
+from cudnn_act.torch.compiler.effects import call_of, is_only_read, memories_of, views_of
+from cudnn_act.torch.compiler.functions.entry import Kind, Objection, Saves
+from cudnn_act.torch.compiler.group.regions import Region
+from cudnn_act.torch.compiler.group.steps import Analysis
 from cudnn_act.torch.compiler.metadata import (
     elements,
     example,
@@ -36,14 +29,8 @@ from cudnn_act.torch.compiler.metadata import (
     is_dense,
     is_row_major,
     requires_grad,
-    same_shape,
     storage,
 )
-from cudnn_act.torch.compiler.region_formula import Body, Ref
-from cudnn_act.torch.compiler.regions import Region
-from cudnn_act.torch.compiler.rowwise import ROWS
-from cudnn_act.torch.compiler.steps import Analysis
-from cudnn_act.torch.functions import CONDITIONS, Saves
 
 #: Relative costs of saving one byte. They are nearly equal, and only break ties. A result is
 #: cheapest, because saving it spares a recomputation. The kernel must also write an intermediate
@@ -79,7 +66,7 @@ class Memory:
         self._state = set(map(storage, state))
         self._borrowed = set[object]().union(*map(memories_of, borrowed))
         #: The storages that regions save, and those that they recompute.
-        self.saved, self.recomputed = set[object](), set[object]()
+        self.saved, self._recomputed = set[object](), set[object]()
         self.consumers = functools.cache(lambda node: list(self._consumers(node)))
 
     def is_state(self, node: Node) -> bool:
@@ -88,29 +75,38 @@ class Memory:
     def is_borrowed(self, node: Node) -> bool:
         return not self._borrowed.isdisjoint(memories_of(node))
 
+    def note(self, draft: Draft, cut: Cut, results: Sequence[Node]) -> None:
+        """Take a region's cut into account for those that follow."""
+        kept = set(cut.saved) - set(cut.copied)
+        given = (node for node in draft.region.tensors if draft.numbers[node] in kept)
+        self.saved.update(map(storage, given))
+        for number, node in zip(draft.results, results, strict=True):
+            if number in cut.saved:
+                self.saved.add(storage(node))
+            elif number in cut.consumers:
+                self._recomputed.add(storage(node))
+
     def is_held(self, node: Node) -> bool:
         memory = storage(node)
-        is_consumed = memory not in self.recomputed and bool(self.consumers(node))
+        is_consumed = memory not in self._recomputed and bool(self.consumers(node))
         return memory in self._state or memory in self.saved or is_consumed
 
     def _consumers(self, node: Node) -> Iterator[Node]:
         """The products and poolings that save its memory."""
         for view, user in self._uses(node):
             call = call_of(user)
-            if not (call and call.name in PRODUCTS | POOLS and requires_grad(user)):
+            if not (
+                call and call.entry.kind in (Kind.PRODUCT, Kind.POOLING) and requires_grad(user)
+            ):
                 continue
             is_flattened = call.name == "linear" and is_dense(view) and example(view).ndim > 2
             is_copied = is_flattened and not is_row_major(example(view))
             is_copied |= example(user).dtype is not example(node).dtype  # as by autocast
             if is_copied:
                 continue
-            factors = factors_of(call)
-            is_bilinear = "mm" in call.name or call.name in ("linear", "matmul")
-            # Such a product saves each factor for the other one's gradient.
-            if not is_bilinear or any(
-                one is view and requires_grad(other)
-                for one, other in zip(factors, factors[::-1], strict=True)
-            ):
+            pairs = itertools.permutations(call.factors, 2)
+            is_needed = any(one is view and requires_grad(other) for one, other in pairs)
+            if is_needed or call.entry.saves is not Saves.FACTORS:
                 yield user
 
     def is_saved_by_a_step(self, node: Node, but: Collection[Node]) -> bool:
@@ -122,39 +118,34 @@ class Memory:
         return ((view, user) for view in views for user in view.users)
 
 
-def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut | str:
-    """The cheapest cut, or the reason why there is none. ``results`` are as later ops get them."""
-    body, (needs, torchs) = Body("", draft.statements, DType.FLOAT32, {}), _needs(draft)
-    prices = {n: _INTERMEDIATE * draft.elements(n) * draft.dtype(n).size for n in draft.statements}
-    prices |= _prices_of_arguments(draft, memory, torchs)
+def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut:
+    """The cheapest cut, or an ``Objection``. ``results`` are as later ops get them."""
+    needs, torchs = derivatives.needs(draft)
+    prices = _prices(draft, memory, results, torchs)
     consumers: dict[int, list[Node]] = {}
     for number, node in zip(draft.results, results, strict=True):
-        # torch saves what is inside a padding, and not the padded tensor.
-        is_torchs = number in torchs and node in draft.numbers
-        price = _price_of_result(draft.region, memory, node, is_torchs)
-        if price is None:
-            return f"its gradient would need {node.name}, which may be overwritten"
-        prices[number] = price if price == _FORBIDDEN else min(prices[number], price)
-        consumers.setdefault(number, []).extend(memory.consumers(node))
-    consumers = {n: nodes for n, nodes in consumers.items() if nodes and 0 < prices[n] < _FORBIDDEN}
+        if 0 < prices[number] < _FORBIDDEN and memory.consumers(node):
+            consumers.setdefault(number, []).extend(memory.consumers(node))
 
     # A parameter that torch saves is free as it is, and only has a price as a source of others.
     state = {draft.numbers[node] for node in draft.region.tensors if memory.is_state(node)}
     free = {n for n in state & torchs & needs if prices[n] != _FORBIDDEN}
     chosen = _minimum_cut(draft, memory, prices, (needs - free) | consumers.keys())
     consumers = {n: nodes for n, nodes in consumers.items() if n not in chosen}
-    used = body.ancestry((needs - free) | consumers.keys(), chosen)
+    used = ancestry(draft.statements, (needs - free) | consumers.keys(), chosen)
     sources = chosen.intersection(used)
     saved = sorted(sources | free)
     for number in saved:
         if prices.get(number) == _FORBIDDEN:
-            return f"its gradient would need {draft.nodes[number].name}, which may be overwritten"
+            raise _overwritten(draft.nodes[number])
     computed = (draft.statements[n] for n in used if n not in chosen and n in draft.statements)
     read = {number for statement in computed for number in statement.operands}
     copied = [
         n for n in saved if n < len(draft.args) and _is_copied(draft, memory, n, torchs, read)
     ]
-    return Cut(saved, _by_result(draft, sources), copied, tracked(draft, needs), consumers)
+    return Cut(
+        saved, _by_result(draft, sources), copied, derivatives.tracked(draft, needs), consumers
+    )
 
 
 def _is_copied(draft: Draft, memory: Memory, number: int, torchs: set[int], read: set[int]) -> bool:
@@ -168,6 +159,21 @@ def _is_copied(draft: Draft, memory: Memory, number: int, torchs: set[int], read
     is_weight = memory.is_state(node) or elements(node) < elements(region.largest)
     is_at_risk = number not in torchs or (is_weight and number in read)
     return is_at_risk and region.analysis.is_an_input(node)
+
+
+def _overwritten(node: Node) -> Objection:
+    return Objection(f"its gradient would need {node.name}, which may be overwritten")
+
+
+def _prices(draft: Draft, memory: Memory, results: list[Node], torchs: set[int]) -> dict[int, int]:
+    """What it costs to save each value. ``torchs`` are the values that torch would save."""
+    prices = {n: _INTERMEDIATE * draft.elements(n) * draft.dtype(n).size for n in draft.statements}
+    for number, node in zip(draft.results, results, strict=True):
+        # torch saves what is inside a padding, and not the padded tensor.
+        is_torchs = number in torchs and node in draft.numbers
+        price = _price_of_result(draft.region, memory, node, is_torchs)
+        prices[number] = price if price == _FORBIDDEN else min(prices[number], price)
+    return prices | _prices_of_arguments(draft, memory, torchs)
 
 
 def _prices_of_arguments(draft: Draft, memory: Memory, torchs: set[int]) -> dict[int, int]:
@@ -187,13 +193,14 @@ def _prices_of_arguments(draft: Draft, memory: Memory, torchs: set[int]) -> dict
     return prices
 
 
-def _price_of_result(region: Region, memory: Memory, node: Node, is_torchs: bool) -> int | None:
-    """None if torch's own gradient would see a later write to it, or fail."""
+def _price_of_result(region: Region, memory: Memory, node: Node, is_torchs: bool) -> int:
     step = region.analysis.steps.get(node)
     is_torchs = is_torchs or bool(step and step.saves_result)
     consumers = memory.consumers(node)
     if region.analysis.may_be_overwritten(node, region.last):
-        return None if is_torchs else _FORBIDDEN
+        if is_torchs:  # torch's own gradient would see the write, or fail
+            raise _overwritten(node)
+        return _FORBIDDEN
     if memory.is_saved_by_a_step(node, region.nodes) or (consumers and not is_only_read(node)):
         return 0
     if consumers or is_torchs or not memory.is_borrowed(node):
@@ -205,9 +212,9 @@ def _by_result(draft: Draft, saved: set[int]) -> list[int]:
     """The saved values whose statements' operands are neither saved nor computed again."""
     known = {*saved, *draft.scalars}
     for number, statement in draft.statements.items():
-        if known.issuperset(statement.operands) and not draft.is_statistic(number):
+        if known.issuperset(statement.operands) and not draft.entry(number).is_statistic:
             known.add(number)
-    possible = (n for n in sorted(saved) if _may_go_by_result(draft, n))
+    possible = (n for n in sorted(saved) if derivatives.may_go_by_result(draft, n))
     return [n for n in possible if draft.statements[n].operands[0] not in known]
 
 
@@ -227,118 +234,12 @@ def _minimum_cut(draft: Draft, memory: Memory, prices: dict[int, int], needs: se
             network.add_edge("source", storage(node), capacity=price)
             network.add_edge(storage(node), number)
     for number, statement in draft.statements.items():
-        starts[number] = start = "source" if draft.is_statistic(number) else ("operands", number)
+        starts[number] = start = (
+            "source" if draft.entry(number).is_statistic else ("operands", number)
+        )
         network.add_edge(start, number, capacity=prices[number])
         if start != "source":
             network.add_edges_from((operand, start) for operand in statement.operands)
     network.add_edges_from((number, "sink") for number in needs)
     _, (_, beyond) = networkx.minimum_cut(network, "source", "sink")
     return {number for number, start in starts.items() if number in beyond and start not in beyond}
-
-
-def tracked(draft: Draft, results: Collection[int]) -> set[int]:
-    """The values that a gradient for these results flows through."""
-    region = draft.region
-    found = {draft.numbers[n] for n in region.tensors if n in region.tracked}
-    found -= {draft.numbers[node] for node in region.constants}
-    for number, statement in draft.statements.items():
-        if statement.name not in CONDITIONS and found.intersection(statement.operands):
-            found.add(number)
-    reached = set(results)
-    for number in reversed(draft.statements):
-        if number in reached & found:
-            reached.update(draft.statements[number].operands)
-    return found & reached
-
-
-def _needs(draft: Draft) -> tuple[set[int], set[int]]:
-    """The values that the gradient needs, and those of them that torch saves too."""
-    flowing, needs, torchs = tracked(draft, draft.results), set[int](), set[int]()
-    for number in flowing & draft.statements.keys():
-        needed = set(_needed_by(draft, number, flowing)) - draft.scalars
-        needs |= needed
-        torchs |= needed if _saves_as_torch_does(draft, number) else set()
-    # Autocast hands a norm float32 copies of its narrower tensors.
-    widened = (
-        draft.numbers[node]
-        for step in draft.region.rowwise
-        for node in step.tensors
-        if example(node).itemsize < step.dtype.itemsize
-    )
-    return needs, torchs.difference(widened)
-
-
-def _saves_as_torch_does(draft: Draft, number: int) -> bool:
-    """False where torch saves a result or a value in between, and a kernel needs the operands."""
-    statement, step = draft.statements[number], draft.step(number)
-    if step and step.saves_result:
-        return _may_go_by_result(draft, number)
-    if statement.name == "div":  # a number over a tensor is a product with its reciprocal
-        return isinstance(first := statement.args[0], Ref) and first.number not in draft.scalars
-    row = ROWS.get(statement.name)
-    return not (row and row.saves is Saves.INTERMEDIATE)
-
-
-def _needed_by(draft: Draft, number: int, flowing: set[int]) -> list[int]:
-    statement = draft.statements[number]
-    operands, row = statement.operands, ROWS.get(statement.name)
-    saves = row.saves if row else Saves.NOTHING if statement.name == "cast" else Saves.INPUTS
-    if _may_go_by_result(draft, number):
-        return [number]
-    if saves is Saves.NOTHING:
-        chooses = statement.name in ("where", "masked_fill")
-        return [n for n in operands if chooses and n not in draft.scalars and _is_bool(draft, n)]
-    if row and row.addend:
-        given = inspect.signature(row.formula).bind(*statement.args, **statement.kwargs).arguments
-        operands = [v.number for k, v in given.items() if isinstance(v, Ref) and k != row.addend]
-    if saves is Saves.FACTORS:
-        return [factor for factor, other in itertools.permutations(operands, 2) if other in flowing]
-    if saves is Saves.DIVISOR and isinstance(statement.args[0], Ref):
-        divisor = operands[1:]
-        return operands if flowing.intersection(divisor) else divisor
-    return operands
-
-
-def _is_bool(draft: Draft, number: int) -> bool:
-    return draft.dtype(number) is DType.BOOL
-
-
-def _may_go_by_result(draft: Draft, number: int) -> bool:
-    """Whether torch takes the statement's derivative from its result, and a kernel can too."""
-    statement = draft.statements.get(number)
-    row = ROWS.get(statement.name) if statement else None
-    if not (statement and row and row.by_result):
-        return False
-    step = draft.step(number)
-    rest = (*statement.args[1:], *statement.kwargs.values())
-    is_usual = (isinstance(v, tuple) or (isinstance(v, int | float) and 0 < v < 1e30) for v in rest)
-    return (step is None or step.saves_result) and all(is_usual)
-
-
-def shared_gradients(draft: Draft, is_padded: bool) -> tuple[dict[int, int], dict[int, int]]:
-    """An addition hands its gradient on as it is, and a kernel need not write copies of that.
-
-    Gives the arguments that get a result's dy, each with that result's place, and the arguments
-    that get the same gradient as an earlier one.
-    """
-    if draft.region.groups or is_padded:
-        return {}, {}  # these would hand on views, and autograd only copies a tensor that it shares
-    uses = collections.defaultdict[int, list[int]](list)
-    for number, statement in draft.statements.items():
-        for operand in statement.operands:
-            uses[operand].append(number)
-    from_dy, from_argument, firsts = {}, {}, dict[object, int]()
-    for argument in sorted(tracked(draft, draft.results) - draft.statements.keys()):
-        number, value = argument, example(draft.nodes[argument])
-        while number not in draft.results and len(uses[number]) == 1:
-            statement, node = draft.statements[uses[number][0]], draft.nodes.get(uses[number][0])
-            is_sum = statement.name == "add" and not statement.kwargs
-            if not (is_sum and node and same_shape(example(node), value)):
-                break
-            number = uses[number][0]
-        is_last = draft.results.count(number) == 1 and not uses[number]
-        if is_last and draft.dtype(number) is draft.dtype(argument):
-            from_dy[argument] = draft.results.index(number)
-        elif (first := firsts.setdefault((number, value.dtype), argument)) != argument:
-            from_argument[argument] = first
-    return from_dy, from_argument

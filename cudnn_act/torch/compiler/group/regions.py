@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Node
 
-from cudnn_act.torch.compiler.backward_passes import BackwardPasses
-from cudnn_act.torch.compiler.effects import OWN, Effect
+from cudnn_act.torch.compiler.functions.entry import Effect
+from cudnn_act.torch.compiler.group.backward_passes import BackwardPasses
+from cudnn_act.torch.compiler.group.steps import Step
 from cudnn_act.torch.compiler.metadata import elements, example, hints, laid_out_alike, same_shape
-from cudnn_act.torch.compiler.steps import Step
 
 #: Compile time grows faster than a kernel's length, and a gradient has two operands per tensor.
 _MOST_STEPS, _MOST_TENSORS = 48, 24
@@ -52,20 +52,14 @@ class Region:
     @property
     def groups(self) -> int | None:
         """The number of groups, if it has a group norm."""
-        return next((s.rows.groups for s in self.rowwise if s.rows and s.rows.groups), None)
+        return next((step.groups for step in self.rowwise if step.groups), None)
 
     @property
     def parameters(self) -> list[Node]:
-        return [node for step in self.rowwise if step.rows for node in step.rows.parameters]
+        return [node for step in self.rowwise for node in step.parameters]
 
     def _outside(self, nodes: Iterable[Node]) -> list[Node]:
         return [node for node in dict.fromkeys(nodes) if node not in self.nodes]
-
-    def original(self, node: Node) -> Node:
-        """The input or computed value that ``node`` is, through the casts that do nothing."""
-        while node in self.nodes and (step := self.analysis.steps[node]).is_alias:
-            node = step.tensors[0]
-        return node
 
     @functools.cached_property
     def needs_gradient(self) -> bool:
@@ -133,10 +127,7 @@ class Region:
         """Reductions share a kernel if they run along the same axes of the same shape."""
         if not self.rowwise:
             return True
-        kinds = {
-            (hints(example(s.tensors[0]).shape), s.axes, s.rows.groups if s.rows else None)
-            for s in self.rowwise
-        }
+        kinds = {(hints(example(s.tensors[0]).shape), s.axes, s.groups) for s in self.rowwise}
         ends = (step.node for step in self.rowwise if step.is_squeezed)
         return (
             len(kinds) == 1
@@ -147,11 +138,11 @@ class Region:
 
     def _can_split_channels(self) -> bool:
         """A group norm's region sees two channel axes. So no other step may name an axis."""
-        others = [step for step in self.steps if not step.rows]
+        others = [step for step in self.steps if not step.axes]
         read = [step.tensors[0] for step in self.rowwise] + [n for s in others for n in s.tensors]
         parameters = set(self.parameters)
         return (
-            not any(step.call.name in (OWN, "batch_norm", "prelu") for step in others)
+            not any(step.call.entry.has_channels for step in others)
             and parameters.isdisjoint(read)
             and parameters.isdisjoint(self.nodes)
         )
@@ -203,8 +194,9 @@ class Region:
         writers = filter(None, map(analysis.overwriter.get, self.tensors))
         for step in self.rowwise:  # a batch norm's update is put off too
             later = range(analysis.position[step.node] + 1, end + 1)
-            running = step.rows.running if step.rows else ()
-            if any(analysis.position[user] in later for node in running for user in node.users):
+            if any(
+                analysis.position[user] in later for node in step.updates for user in node.users
+            ):
                 return False
         others = itertools.chain(readers, writers)
         return all(node in self.nodes or analysis.position[node] > end for node in others)

@@ -7,8 +7,7 @@ arguments that were not saved it only knows the shapes.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudnn_act.calls.definition import Definition
@@ -20,33 +19,9 @@ from cudnn_act.formula.nodes import Cast, Const, Input
 from cudnn_act.formula.primitives import Kind
 from cudnn_act.support.caches import Memo
 from cudnn_act.support.dtypes import DType
-from cudnn_act.torch.compiler.effects import OWN
-from cudnn_act.torch.compiler.rowwise import ROWS
-from cudnn_act.torch.operators import from_key
-
-
-@dataclass(frozen=True)
-class Ref:
-    """A value by its number. The arguments come first, and then the result of each statement."""
-
-    number: int
-
-
-class Statement(NamedTuple):
-    """A call of one of ``ROWS``, of one of our ops, or of ``cast``."""
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    #: The dtypes to round its operands and its result to, if any.
-    before: DType | None = None
-    after: DType | None = None
-    #: Whether ``before`` holds for its numbers too.
-    rounds_numbers: bool = False
-
-    @property
-    def operands(self) -> list[int]:
-        return [v.number for v in (*self.args, *self.kwargs.values()) if isinstance(v, Ref)]
+from cudnn_act.torch.compiler.cut.drafts import ancestry
+from cudnn_act.torch.compiler.functions.entry import Ref, Saves, Statement
+from cudnn_act.torch.compiler.functions.table import ENTRIES
 
 
 class Body(NamedTuple):
@@ -61,14 +36,6 @@ class Body(NamedTuple):
     saved: Mapping[int, DType]
     #: Those of them whose statements take their derivatives from the result.
     by_result: Container[int] = ()
-
-    def ancestry(self, numbers: Iterable[int], given: Container[int] = ()) -> list[int]:
-        """These values and all that they depend on, looking no further than those ``given``."""
-        found = set(numbers)
-        for number in reversed(list(self.statements)):
-            if number in found and number not in given:
-                found.update(self.statements[number].operands)
-        return sorted(found)
 
 
 class RegionFormula(Definition):
@@ -102,7 +69,7 @@ class RegionFormula(Definition):
             for number, value in zip(self._given, values, strict=True)
         }
         ends = () if self._is_differentiated else known.keys()
-        for number in body.ancestry((number for number, _ in self._results), ends):
+        for number in ancestry(body.statements, (number for number, _ in self._results), ends):
             if number in body.statements and number not in ends:
                 known[number] = self._value(number, known)
         return tuple(_stored(known[number], dtype) for number, dtype in self._results)
@@ -114,7 +81,7 @@ class RegionFormula(Definition):
         if known[number].kind is Kind.TRUTH:
             return known[number]
         if number in body.by_result:
-            (x,), by_result = statement.operands, ROWS[statement.name].by_result
+            (x,), by_result = statement.operands, ENTRIES[statement.name].by_result
             assert by_result is not None
             return by_result(known[number], known[x], *statement.args[1:], **statement.kwargs)
         return differentiated_as(known[number], real(_apply(statement, known)))
@@ -143,30 +110,20 @@ def _stored(value: Value, dtype: DType) -> Value:
 def _apply(statement: Statement, known: Mapping[int, Value]) -> Any:
     def operand(given: Any) -> Any:
         value = known[given.number] if isinstance(given, Ref) else given
-        if statement.name == OWN:
-            return from_key(value)
         if statement.before and statement.rounds_numbers and isinstance(value, int | float):
             constant = rounded(real(value), statement.before).op
             return constant.value if isinstance(constant, Const) else value
         is_rounded = isinstance(value, Value) and (value.leaves or statement.rounds_numbers)
         return _rounded(value, statement.before) if is_rounded else value
 
-    args, kwargs = (
-        map(operand, statement.args),
-        {k: operand(v) for k, v in statement.kwargs.items()},
-    )
-    if statement.name == "cast":
-        return _rounded(real(*args), statement.after)
-    if (
-        statement.name == "div"
-        and statement.after
-        and statement.args
-        and not isinstance(statement.args[0], Ref)
-    ):
+    args = map(operand, statement.args)
+    kwargs = {name: operand(given) for name, given in statement.kwargs.items()}
+    entry = ENTRIES[statement.name]
+    if entry.saves is Saves.DIVISOR and statement.after and not isinstance(statement.args[0], Ref):
         number, divisor = args  # torch multiplies by the reciprocal, which it has stored
         return _rounded(_rounded(1 / real(divisor), statement.after) * number, statement.after)
-    function = next(args) if statement.name == OWN else ROWS[statement.name].formula
-    return _rounded(function(*args, **kwargs), statement.after)
+    assert entry.formula
+    return _rounded(entry.formula(*args, **kwargs), statement.after)
 
 
 def _rounded(value: Any, dtype: DType | None) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, cast
 
 import torch
@@ -17,32 +17,40 @@ from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.support.caches import Memo
-from cudnn_act.torch.compiler import log, modes, recomputing
-from cudnn_act.torch.compiler.effects import OWN, call_of
+from cudnn_act.torch.compiler import log
+from cudnn_act.torch.compiler.effects import call_of
+from cudnn_act.torch.compiler.emit import modes, recomputing
+from cudnn_act.torch.compiler.emit.call import RegionCall
+from cudnn_act.torch.compiler.functions.table import OWN
 from cudnn_act.torch.compiler.metadata import example, function_of, hint
-from cudnn_act.torch.compiler.rewriting import Replacement
 from cudnn_act.torch.profiling import profiled
 
 
-def forward(graph: Graph, replacements: Sequence[Replacement]) -> Callable[..., Any]:
-    """The function that runs the graph, with a kernel for each region that is large enough."""
-    sizes = [_formula(each.elements) for each in replacements]
+def forward(
+    graph: Graph, calls: Sequence[RegionCall], dropped: Container[Node]
+) -> Callable[..., Any]:
+    """The function that runs the graph, with a kernel for each region that is large enough.
+
+    The results in ``dropped`` are recomputed, in place of being saved by the ops that follow.
+    """
+    fusions = [call.fusion for call in calls]
+    sizes = [_formula(each.elements) for each in fusions]
     symbols = {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
     inputs = [_formula(example(node)) for node in graph.find_nodes(op="placeholder")]
     places = {symbol: n for n, symbol in enumerate(inputs) if symbol in symbols}
     # A size that the inputs do not determine counts as what it was when the graph was traced.
     sizes = [
         size if getattr(size, "free_symbols", set()) <= places.keys() else hint(each.elements)
-        for size, each in zip(sizes, replacements, strict=True)
+        for size, each in zip(sizes, fusions, strict=True)
     ]
-    variant = functools.cache(functools.partial(_variant, graph, replacements))
+    variant = functools.cache(functools.partial(_variant, graph, calls, dropped))
 
     def choose(values: Sequence[int]) -> Callable[..., Any]:
         given = dict(zip(places, values, strict=True))
         real = {
             size: size if isinstance(size, int) else int(size.xreplace(given)) for size in {*sizes}
         }
-        pairs = zip(sizes, replacements, strict=True)
+        pairs = zip(sizes, fusions, strict=True)
         return variant(tuple([real[size] >= each.least_elements for size, each in pairs]))
 
     if not places:
@@ -64,25 +72,28 @@ def _formula(size: object) -> Any:
 
 
 def _variant(
-    original: Graph, replacements: Sequence[Replacement], is_fused: Sequence[bool]
+    original: Graph, calls: Sequence[RegionCall], dropped: Container[Node], is_fused: Sequence[bool]
 ) -> Callable[..., Any]:
-    by_last: dict[Node, Replacement] = {}
-    for each, is_worth_it in zip(replacements, is_fused, strict=True):
+    by_last: dict[Node, RegionCall] = {}
+    for call, is_worth_it in zip(calls, is_fused, strict=True):
+        fusion = call.fusion
         if is_worth_it:
-            dropped = [f"recomputed for {log.names(nodes)}" for _, nodes in each.consumers if nodes]
-            log.fused(each.shown, [*each.notes, *dropped])
-            by_last[each.place] = each
+            consumers = (ops for result, ops in fusion.recomputable if result in dropped)
+            log.fused(
+                fusion.shown, fusion.notes + [f"recomputed for {log.names(c)}" for c in consumers]
+            )
+            by_last[fusion.region.last] = call
         else:
-            log.left(each.shown, "too small to gain")
-    replaced = {node for each in by_last.values() for node in each.nodes}
+            log.left(fusion.shown, "too small to gain")
+    replaced = {node for each in by_last.values() for node in each.fusion.nodes}
     graph, new = Graph(), dict[Node, Node]()
     recomputations: dict[Node, list[Node]] = {}
     for node in original.nodes:
         if node in by_last:
-            _insert(graph, by_last[node], new, recomputations)
+            _insert(graph, by_last[node], dropped, new, recomputations)
         elif node not in replaced:
             new[node] = graph.node_copy(node, new.__getitem__)
-            if (call := call_of(node)) and call.name == OWN:
+            if (own := call_of(node)) and own.name == OWN:
                 new[node].target = profiled(log.names([node]), cast("Any", node.target))
             if node in recomputations:
                 _drop_inputs(new[node], recomputations[node])
@@ -91,21 +102,23 @@ def _variant(
 
 def _insert(
     graph: Graph,
-    replacement: Replacement,
+    call: RegionCall,
+    dropped: Container[Node],
     new: dict[Node, Node],
     recomputations: dict[Node, list[Node]],
 ) -> None:
     """Add a region's call. Note the new node of each result, and what each consumer is to save."""
+    fusion = call.fusion
     args = tuple(
-        graph.call_method("detach", (new[node],)) if node in replacement.detached else new[node]
-        for node in replacement.args
+        graph.call_method("detach", (new[node],)) if node in fusion.region.constants else new[node]
+        for node in fusion.args
     )
-    call = graph.call_function(replacement.function, args)
-    for index, result in enumerate(replacement.results):
-        new[result] = graph.call_function(operator.getitem, (call, index))
-    for index, (_, consumers) in enumerate(replacement.consumers, len(replacement.results)):
-        if consumers:
-            recomputation = graph.call_function(operator.getitem, (call, index))
+    given = graph.call_function(call.fused, args)
+    for index, result in enumerate(fusion.results):
+        new[result] = graph.call_function(operator.getitem, (given, index))
+    for index, (result, consumers) in enumerate(fusion.recomputable, len(fusion.results)):
+        if result in dropped:
+            recomputation = graph.call_function(operator.getitem, (given, index))
             for consumer in consumers:
                 recomputations.setdefault(consumer, []).append(recomputation)
 

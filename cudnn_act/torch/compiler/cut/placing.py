@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from cudnn_act.arrays import numpy_arrays, torch_tensors
@@ -11,21 +15,68 @@ from cudnn_act.arrays.base import Spec, c_strides
 from cudnn_act.calls.call import dense_like
 from cudnn_act.devices.base import HOST
 from cudnn_act.support.sizes import Shape
-from cudnn_act.torch.compiler import layouts
-from cudnn_act.torch.compiler.effects import Effect, call_of
-from cudnn_act.torch.compiler.launchers import Padding
+from cudnn_act.torch.compiler import cost_model, layouts
+from cudnn_act.torch.compiler.effects import call_of
+from cudnn_act.torch.compiler.functions.entry import Effect, Objection
+from cudnn_act.torch.compiler.group.regions import Region
+from cudnn_act.torch.compiler.group.steps import Analysis
 from cudnn_act.torch.compiler.metadata import (
+    elements,
     example,
     has_strides,
     hints,
     laid_out_alike,
     same_shape,
 )
-from cudnn_act.torch.compiler.regions import Region
-from cudnn_act.torch.compiler.steps import Analysis
 
-#: From this many elements on, writing over a dead input is faster than allocating.
-_WORTH_REUSING = 1 << 14
+
+class Padding(NamedTuple):
+    """A call of ``functional.pad`` with a constant, whose middle a kernel writes."""
+
+    #: For each axis from the last, the lengths before and after.
+    margins: Sequence[tuple[int, int]]
+    fill: float
+    #: The dtype of its result, and its axes from the outermost in memory.
+    dtype: torch.dtype
+    order: list[int]
+
+    def empty(self, like: Tensor) -> Tensor:
+        shape = list(like.shape)
+        for back, margin in enumerate(self.margins, 1):
+            shape[-back] += sum(margin)
+        return torch.empty_permuted(shape, self.order, dtype=self.dtype, device=like.device)
+
+    def inside(self, padded: Tensor, *, fills: bool = False) -> Tensor:
+        for back, (before, after) in enumerate(self.margins, 1):
+            length = padded.shape[-back] - before - after
+            for start, width in (0, before), (before + length, after):
+                if fills and width:
+                    padded.narrow(-back, start, width).fill_(self.fill)
+            padded = padded.narrow(-back, before, length) if before or after else padded
+        return padded
+
+
+class Destination(NamedTuple):
+    """By default, a kernel allocates its results in the memory order of ``model``, an input."""
+
+    model: Node
+    #: The first result goes over the model.
+    overwrites: bool = False
+    #: The only result goes into this.
+    padding: Padding | None = None
+    #: The results are row-major, and only take their shape from the model.
+    is_row_major: bool = False
+
+
+def destination(region: Region, padding: Padding | None) -> Destination:
+    if not padding and (dead := _dead_input(region)):
+        return Destination(dead, overwrites=True)
+    for node in sorted(region.tensors, key=elements, reverse=True):
+        if _sets_order(node, region):
+            return Destination(node, padding=padding)
+    if model := _row_major_model(region):
+        return Destination(model, padding=padding, is_row_major=True)
+    raise Objection("its result would not have the strides that torch gives it")
 
 
 def kernels_shape(region: Region, result: Node) -> Shape:
@@ -37,7 +88,7 @@ def kernels_shape(region: Region, result: Node) -> Shape:
     return tuple(1 if axis in step.axes else n for axis, n in enumerate(shape, -len(shape)))
 
 
-def sets_order(node: Node, region: Region) -> bool:
+def _sets_order(node: Node, region: Region) -> bool:
     """Whether results in the memory order of this input have the strides that torch's have."""
     value = example(node)
     dtype = torch_tensors.dtype_of(value)
@@ -56,7 +107,7 @@ def sets_order(node: Node, region: Region) -> bool:
     return dtype.is_float and not is_split_otherwise and all(map(fits, region.results))
 
 
-def row_major_model(region: Region) -> Node | None:
+def _row_major_model(region: Region) -> Node | None:
     """If all results are row-major, an input that has the shape over which the kernel runs.
 
     torch's norms and softmax give such results for a transposed input too.
@@ -72,18 +123,20 @@ def row_major_model(region: Region) -> Node | None:
     return next(floats, None) if all(map(is_plain, region.results)) else None
 
 
-def dead_input(region: Region) -> Node | None:
+def _dead_input(region: Region) -> Node | None:
     """An input that has the first result's layout, and whose memory nothing else can reach."""
     result = example(region.results[0])
     size = math.prod(result.shape)
-    if region.needs_gradient or (isinstance(size, int) and size < _WORTH_REUSING):
+    if region.needs_gradient or (
+        isinstance(size, int) and not cost_model.is_worth_overwriting(size)
+    ):
         return None
     if any(step.axes != (-1,) for step in region.rowwise):  # it may take several passes
         return None
     for node in region.tensors:
         value = example(node)
         fits = value.dtype is result.dtype and laid_out_alike(value, result)
-        if fits and _is_only_for(region.analysis, node, region.nodes) and sets_order(node, region):
+        if fits and _is_only_for(region.analysis, node, region.nodes) and _sets_order(node, region):
             return node
     return None
 

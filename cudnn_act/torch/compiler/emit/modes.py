@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.torch.compiler.metadata import example, hint
+from cudnn_act.torch.compiler.metadata import add_input, example, hint
 
 
 def _changes_a_mode(node: Node) -> bool:
@@ -65,10 +65,3 @@ def runnable(graph: Graph, owner: torch.nn.Module | None) -> Callable[..., Any]:
             raise
 
     return run
-
-
-def add_input(graph: Graph, name: str) -> Node:
-    """Give the graph a last input."""
-    inputs = graph.find_nodes(op="placeholder")
-    with graph.inserting_after(inputs[-1]) if inputs else graph.inserting_before():
-        return graph.placeholder(name)

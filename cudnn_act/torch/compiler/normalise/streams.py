@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.arrays.torch_internals import PRIVATE, stream_index
-from cudnn_act.torch.compiler.modes import add_input
+from cudnn_act.torch.compiler.metadata import add_input
 
 
 def is_needed_by(inner: Node, caller: Node) -> bool:

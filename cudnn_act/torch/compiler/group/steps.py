@@ -6,7 +6,7 @@ import collections
 import functools
 import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,38 +16,36 @@ from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.definition import RESERVED
 from cudnn_act.formula.reductions import Axes
 from cudnn_act.op import Op, operation_of
-from cudnn_act.torch.compiler import layouts, rounding, rowwise
-from cudnn_act.torch.compiler.effects import (
-    CASTS,
-    OWN,
+from cudnn_act.torch.compiler import layouts
+from cudnn_act.torch.compiler.effects import NodeCall, call_of, effect_of, memories_of
+from cudnn_act.torch.compiler.functions.entry import (
     Effect,
-    NodeCall,
-    call_of,
-    effect_of,
-    memories_of,
+    Entry,
+    Expansion,
+    Kind,
+    Objection,
+    Saves,
 )
+from cudnn_act.torch.compiler.functions.norms import UNKNOWN_OPTION
+from cudnn_act.torch.compiler.functions.table import OWN, RESHAPING
+from cudnn_act.torch.compiler.group import rounding
 from cudnn_act.torch.compiler.metadata import (
     example,
     holds_a_number,
+    is_alias,
     storage,
     tensors_of,
     why_not_dense,
 )
-from cudnn_act.torch.compiler.rowwise import Rowwise
-from cudnn_act.torch.functions import CONDITIONS, FROM_TORCH, Row, Saves
 from cudnn_act.torch.operators import from_key
 from cudnn_act.torch.tensors import FLOATS, TENSORS, settled
 
 _CONSTANTS = (int, float, str, type(None), torch.dtype)
-#: These change a tensor's shape, strides or place in autograd. Its example value has only the last.
-_RESHAPING = frozenset(
-    """as_strided_ detach_ requires_grad_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_
-    transpose_ unsqueeze_""".split()  # noqa: SIM905
-)
+_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
-@dataclass(eq=False)
-class Step:
+@dataclass(eq=False, kw_only=True)
+class Step(Expansion):
     """A node that a region can hold."""
 
     node: Node
@@ -55,12 +53,6 @@ class Step:
     #: The nodes of its tensors, and those of its symbolic numbers.
     tensors: list[Node]
     numbers: list[Node]
-    #: The dtype that torch computes it for: its own, or for a comparison that of its operands.
-    dtype: torch.dtype
-    #: What it means, if it is one of torch's functions that reduce or rotate.
-    rows: Rowwise | None = None
-    #: The axes along which it does that. One of this library's ops may have some too.
-    axes: Axes = ()
 
     @functools.cached_property
     def is_alias(self) -> bool:
@@ -69,7 +61,7 @@ class Step:
         Models are full of these, and each would split a kernel. They stay in the graph, where they
         matter if the prediction is wrong, but a kernel sees through them.
         """
-        return self.call.name == "cast" and example(self.node) is example(self.tensors[0])
+        return self.call.entry.kind is Kind.CAST and is_alias(self.node)
 
     @property
     def target(self) -> Node | None:
@@ -77,26 +69,14 @@ class Step:
         return self.tensors[0] if self.call.in_place else None
 
     @property
-    def is_squeezed(self) -> bool:
-        return self.rows is not None and self.rows.is_squeezed
-
-    @property
-    def cost(self) -> int:
-        """Its time in torch on a CPU, as a multiple of that of a kernel which does it alone."""
-        known = self.rows or FROM_TORCH.get(self.call.name)
-        return known.cost if known else 1
-
-    @property
     def saves_result(self) -> bool:
         """Whether its node in torch's autograd does."""
-        row = rowwise.ROWS.get(self.call.name)
-        return self.call.saves_result or bool(row and row.saves.is_result(self.call.in_place))
+        return self.call.saves_result or self.call.entry.saves.is_result(self.call.in_place)
 
     @property
     def saves_inputs(self) -> bool:
-        """Whether that node may save its tensors."""
-        row = rowwise.ROWS.get(self.call.name)
-        is_linear = self.call.name == "cast" or bool(row and row.saves is Saves.NOTHING)
+        """Whether that node may save its tensors of floats."""
+        is_linear = self.call.entry.saves in (Saves.NOTHING, Saves.CONDITION)
         return example(self.node).requires_grad and not (is_linear or self.saves_result)
 
 
@@ -105,12 +85,9 @@ class Analysis:
 
     An in-place step is only admitted if nothing else can see its target. Later uses of the target
     then become uses of the step, so that a kernel may compute it like any other.
-
-    ``checked`` are the inputs whose dtypes and strides Dynamo checks at each call.
     """
 
-    def __init__(self, graph: Graph, checked: Collection[Node]) -> None:
-        self.checked = checked
+    def __init__(self, graph: Graph) -> None:
         self.steps: dict[Node, Step] = {}
         #: Why these calls are no steps, though others of their functions are.
         self.objections: dict[Node, str] = {}
@@ -172,15 +149,27 @@ class Analysis:
         return self.effects[node] in (Effect.FRESH, Effect.UPDATING)
 
     def _admit(self, node: Node, call: NodeCall | None, epoch: int) -> Step | None:
-        step = call and self._step(node, call)
-        if isinstance(step, Step) and step.target and not self._take_over(step.target, node, epoch):
-            step = "it overwrites a tensor that others may see"
-        if isinstance(step, Step):
-            self.steps[node] = step
-            return step
-        if step:
-            self.objections[node] = step
-        return None
+        if not (call and call.entry.is_fusible and isinstance(example(node), torch.Tensor)):
+            return None
+        if call.entry.kind is Kind.CAST:
+            if not call.args or _has_options(call):
+                return None
+            call = NodeCall(call.name, call.args[:1], {})
+        try:
+            step = _step(node, call)
+            if any(map(self.is_reshaped, (node, *step.tensors))):
+                raise Objection("one of its tensors is reshaped in place")
+            if not all(map(self._is_only_updated, step.updates)):
+                raise Objection("other ops may see its running statistics")
+            if not (call.in_place or layouts.has_its_real_order(node, step)):
+                raise Objection("torch gives its result another memory order than it predicts")
+            if step.target and not self._take_over(step.target, node, epoch):
+                raise Objection("it overwrites a tensor that others may see")
+        except Objection as objection:
+            self.objections[node] = str(objection)
+            return None
+        self.steps[node] = step
+        return step
 
     def _take_over(self, target: Node, writer: Node, epoch: int) -> bool:
         place = self.position[writer]
@@ -192,50 +181,6 @@ class Analysis:
         target.replace_all_uses_with(writer, lambda user: self.position[user] > place)
         return True
 
-    def _step(self, node: Node, call: NodeCall) -> Step | str | None:
-        """A step, or the reason why this call is none. None if no call of its function would be."""
-        if call.name in CASTS and call.args and not _has_options(call):
-            call = NodeCall("cast", call.args[:1], {})
-        elif not (call.name == OWN or call.name in FROM_TORCH or rowwise.is_rowwise(call)):
-            return None
-        if not isinstance(example(node), torch.Tensor):
-            return None
-        given = (*call.args, *call.kwargs.values())
-        nodes = [each for each in given if isinstance(each, Node)]
-        numbers = list(filter(holds_a_number, nodes))
-        tensors = [each for each in nodes if each not in numbers]
-        step = Step(node, call, tensors, numbers, example(node).dtype)
-        if reason := self._objection(node, call, tensors) or self._interpret(step):
-            return reason
-        if not (call.in_place or layouts.has_its_real_order(node)):
-            return "torch gives its result another memory order than it predicts"
-        if call.name in CONDITIONS:
-            operands = [example(each) if each in tensors else 0.5 for each in given]
-            step.dtype = torch.result_type(operands[0], operands[-1])
-        return step
-
-    def _interpret(self, step: Step) -> str | None:
-        """Find the step's axes. Gives the reason, if no kernel takes its arguments."""
-        call = step.call
-        if rowwise.is_rowwise(call):
-            if isinstance(found := rowwise.parsed(step.node, call), str):
-                return found
-            step.rows, step.axes = found, found.axes
-            if not all(map(self._is_only_updated, found.running)):
-                return "other ops may see its running statistics"
-            return None
-        given = (*call.args, *call.kwargs.values())
-        if call.name == OWN:
-            step.axes = _reduced_axes(call)
-            given = tuple(each for each in given if not isinstance(each, tuple))
-        elif call.name != "cast" and not _binds(FROM_TORCH[call.name], call):
-            return "it has an option that no kernel has"
-        if not all(isinstance(each, (Node, *_CONSTANTS)) for each in given):
-            return "an argument is neither a tensor nor a real number"
-        if call.name in CONDITIONS:
-            return None
-        return _irregularity(call, step.dtype, step.tensors)
-
     def _is_only_updated(self, running: Node) -> bool:
         """Whether a running statistic is an input that only batch norms in training ever get."""
         calls = list(map(call_of, running.users))
@@ -243,55 +188,73 @@ class Analysis:
             running.op in ("placeholder", "get_attr")
             and self._lasting[storage(running)] == 1
             and not example(running).requires_grad
-            and all(c and c.name == "batch_norm" and rowwise.is_rowwise(c) for c in calls)
+            and all(c and c.name == "batch_norm" and c.argument(5, "training") for c in calls)
             and all(c and c.args[1:3].count(running) == c.args.count(running) == 1 for c in calls)
         )
 
-    def _objection(self, node: Node, call: NodeCall, tensors: list[Node]) -> str | None:
-        every = [node, *tensors]
-        if not tensors:
-            return "none of its arguments is a tensor"
-        if reason := next(filter(None, map(why_not_dense, every)), None):
-            return f"one of its tensors {reason}"
-        if any(map(self.is_reshaped, every)):
-            return "one of its tensors is reshaped in place"
-        if len({example(each).device for each in every}) > 1:
-            return "its tensors are on several devices"
-        dtype, given = example(node).dtype, {example(each).dtype for each in tensors}
-        if call.name.startswith("logical"):
-            return None if given == {dtype} == {torch.bool} else "it is logic on floats"
-        if call.name in CONDITIONS:
-            is_plain = dtype is torch.bool and len(given) == 1 and given <= set(FLOATS)
-            return None if is_plain else "it compares mixed dtypes, or in place"
-        if dtype is torch.bool:
-            return "it is arithmetic on conditions"
-        if torch.float64 in given and dtype is not torch.float64:
-            return "it narrows float64"
-        return None
+
+def _step(node: Node, call: NodeCall) -> Step:
+    """What a call means for a kernel. Raises an ``Objection`` if no kernel takes it."""
+    entry, given = call.entry, (*call.args, *call.kwargs.values())
+    nodes = [each for each in given if isinstance(each, Node)]
+    numbers = list(filter(holds_a_number, nodes))
+    tensors = [each for each in nodes if each not in numbers]
+    _check_tensors(node, entry, tensors)
+    dtype = example(node).dtype
+    step = Step(
+        node=node, call=call, tensors=tensors, numbers=numbers, dtype=dtype, cost=entry.cost
+    )
+    try:
+        if entry.expand:
+            named = {_NUMPYS_NAMES.get(name, name): value for name, value in call.kwargs.items()}
+            entry.expand(step, *call.args, **named)
+        elif entry.formula:
+            inspect.signature(entry.formula).bind(*call.args, **call.kwargs)
+            step.emit(call.name, *call.args, **call.kwargs)
+    except TypeError:
+        raise Objection(UNKNOWN_OPTION) from None
+    if call.name == OWN:
+        step.axes = _reduced_axes(call)
+    _check_constants(step, given)
+    if entry.gives_bools:
+        operands = [example(each) if each in tensors else 0.5 for each in given]
+        step.dtype = torch.result_type(operands[0], operands[-1])
+    return step
 
 
-def _irregularity(call: NodeCall, dtype: torch.dtype, tensors: list[Node]) -> str | None:
-    """What torch's own kernel refuses or reads in its own way, though example values pass."""
-    given, values = (*call.args, *call.kwargs.values()), list(map(example, tensors))
-    if any(
-        isinstance(n, int | float) and torch.finfo(dtype).max < abs(n) < math.inf for n in given
-    ):
-        return "one of its numbers overflows its dtype"
-    has_condition = bool in map(type, given) or any(v.dtype is torch.bool for v in values)
-    if call.name in ("sub", "rsub") and has_condition:
-        return "it subtracts a condition"
-    if call.name == "softshrink" and dtype.itemsize == 2:
-        lambd = call.argument(1, "lambd", 0.5)
-        if (
-            isinstance(lambd, Node)
-            or torch.tensor(lambd, dtype=dtype, device="cpu").item() != lambd
-        ):
-            return "whether torch rounds its lambd depends on the version and the device"
-    if call.name == "batch_norm":
-        kinds = {(value.ndim, value.dtype) for value in values[1:]}
-        if kinds not in ({(1, dtype)}, {(1, torch.promote_types(dtype, torch.float32))}):
-            return "its parameters are not vectors of a dtype that suits its input"
-    return None
+def _check_tensors(node: Node, entry: Entry, tensors: list[Node]) -> None:
+    every = [node, *tensors]
+    if not tensors:
+        raise Objection("none of its arguments is a tensor")
+    if reason := next(filter(None, map(why_not_dense, every)), None):
+        raise Objection(f"one of its tensors {reason}")
+    if len({example(each).device for each in every}) > 1:
+        raise Objection("its tensors are on several devices")
+    dtype, given = example(node).dtype, {example(each).dtype for each in tensors}
+    if entry.kind is Kind.LOGIC:
+        if not given == {dtype} == {torch.bool}:
+            raise Objection("it is logic on floats")
+    elif entry.kind is Kind.COMPARISON:
+        if not (dtype is torch.bool and len(given) == 1 and given <= set(FLOATS)):
+            raise Objection("it compares mixed dtypes, or in place")
+    elif dtype is torch.bool:
+        raise Objection("it is arithmetic on conditions")
+    elif torch.float64 in given and dtype is not torch.float64:
+        raise Objection("it narrows float64")
+
+
+def _check_constants(step: Step, given: Sequence[object]) -> None:
+    """Also for what torch's own kernel refuses, though the example values have passed."""
+    entry = step.call.entry
+    allowed = (Node, *_CONSTANTS, *((tuple, list) if entry.expand or step.call.name == OWN else ()))
+    if not all(isinstance(each, allowed) for each in given):
+        raise Objection("an argument is neither a tensor nor a real number")
+    largest = math.inf if entry.gives_bools else torch.finfo(step.dtype).max
+    if any(isinstance(n, int | float) and largest < abs(n) < math.inf for n in given):
+        raise Objection("one of its numbers overflows its dtype")
+    has_bools = bool in map(type, given) or torch.bool in (example(n).dtype for n in step.tensors)
+    if has_bools and not entry.takes_bools:
+        raise Objection("torch refuses a condition in it")
 
 
 def _reduced_axes(call: NodeCall) -> Axes:
@@ -308,14 +271,6 @@ def _reduced_axes(call: NodeCall) -> Axes:
     return tuple(sorted(TENSORS.trace(operation, settled(operation, values)).whole_axes))
 
 
-def _binds(row: Row, call: NodeCall) -> bool:
-    try:
-        inspect.signature(row.formula).bind(*call.args, **call.kwargs)
-    except TypeError:
-        return False
-    return True
-
-
 def _only_counts(call: NodeCall) -> bool:
     """Whether it writes to a counter, as a batch norm's module does. No step reads one."""
     target = example(call.args[0]) if call.args and isinstance(call.args[0], Node) else None
@@ -330,6 +285,6 @@ def _has_options(cast: NodeCall) -> bool:
 
 def _reshaped(node: Node) -> list[Node]:
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    if name.partition(".")[0] in _RESHAPING or node.kwargs.get("out") is not None:
+    if name.partition(".")[0] in RESHAPING or node.kwargs.get("out") is not None:
         return node.all_input_nodes
     return []

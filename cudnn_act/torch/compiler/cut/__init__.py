@@ -1,0 +1,1 @@
+"""Stage 3: decide what each region computes, saves and writes. The outcome is a ``Fusion``."""

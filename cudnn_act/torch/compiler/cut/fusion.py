@@ -1,0 +1,99 @@
+"""The record of all that has been decided about one region."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from cudnn_act.torch.compiler import cost_model
+from cudnn_act.torch.compiler.cut import placing, saving
+from cudnn_act.torch.compiler.cut.drafts import Draft
+from cudnn_act.torch.compiler.cut.placing import Destination
+from cudnn_act.torch.compiler.cut.saving import Cut, Memory
+from cudnn_act.torch.compiler.functions.entry import Objection
+from cudnn_act.torch.compiler.group.regions import Region
+from cudnn_act.torch.compiler.metadata import example
+
+
+class NoGain(Objection):
+    """The region's parts would gain no more than the whole, so they are not tried."""
+
+
+@dataclass(eq=False)
+class Fusion:
+    region: Region
+    #: What it computes, where it writes that, and what it saves if it needs a gradient.
+    draft: Draft
+    destination: Destination
+    cut: Cut | None
+    #: The nodes whose values its call gives. A padding takes the place of the region's result.
+    results: list[Node]
+    #: The size from which its call is faster than torch's ops.
+    least_elements: float
+
+    @property
+    def nodes(self) -> list[Node]:
+        """All that its call replaces."""
+        return [step.node for step in self.region.steps] + self._pads
+
+    @property
+    def shown(self) -> list[Node]:
+        """The nodes by which the log knows it."""
+        return self.region.shown + self._pads
+
+    @property
+    def _pads(self) -> list[Node]:
+        return self.results if self.destination.padding else []
+
+    @property
+    def args(self) -> list[Node]:
+        """The kernel's arguments, and then those that only torch's ops would need."""
+        return [*self.draft.args, *self.region.others]
+
+    @property
+    def elements(self) -> int | torch.SymInt:
+        return math.prod(example(self.region.largest).shape)
+
+    @property
+    def recomputable(self) -> list[tuple[Node, list[Node]]]:
+        """Each result that need not be held, with the later ops that would save it."""
+        by_number = dict(zip(self.draft.results, self.results, strict=True))
+        return [(by_number[n], ops) for n, ops in self.cut.consumers.items()] if self.cut else []
+
+    @property
+    def notes(self) -> list[str]:
+        """What is special about its kernel, for the log."""
+        model, overwrites, padding, _ = self.destination
+        notes = [f"as {name}" for name in self.draft.recovered]
+        return (
+            notes
+            + [f"over {model.name}"] * overwrites
+            + ["written into its padding"] * bool(padding)
+        )
+
+
+def decide(region: Region, memory: Memory, *, eager_rounding: bool) -> Fusion:
+    """Raises an ``Objection`` if the region is better left to torch."""
+    if not region.results:
+        raise NoGain("nothing uses its result")
+    pad, padding = placing.padding(region)
+    results = [pad] if pad else region.results
+
+    def least_elements(drops_a_result: bool) -> float:
+        if (least := cost_model.least_elements(region, drops_a_result, bool(pad))) == math.inf:
+            raise NoGain(
+                "a kernel would neither spare a pass over memory nor let a tensor be dropped"
+            )
+        return least
+
+    least_elements(region.needs_gradient and any(map(memory.consumers, results)))  # at best
+    destination = placing.destination(region, padding)
+    # Autograd saves the tensors in this order. For `checkpoint`, it must not follow strides.
+    tensors = region.tensors if region.needs_gradient else [destination.model, *region.tensors]
+    draft = Draft(region, [*dict.fromkeys(tensors), *region.numbers], eager_rounding)
+    cut = saving.cut(draft, memory, results) if region.needs_gradient else None
+    least = least_elements(bool(cut and cut.consumers))
+    return Fusion(region, draft, destination, cut, results, least)

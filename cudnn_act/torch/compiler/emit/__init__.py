@@ -1,0 +1,1 @@
+"""Stage 4: make a ``RegionCall`` from each ``Fusion``, and put those calls into the graph."""

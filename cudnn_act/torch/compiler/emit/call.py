@@ -1,0 +1,110 @@
+"""What the rewritten graph calls in place of a region's nodes.
+
+Dynamo guards the graph's inputs, but what lies between them is only predicted. So each call first
+checks its real arguments against those that the kernel was planned for. If they differ, the
+*fallback* runs the region's original nodes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from cudnn_act.arrays import torch_internals
+from cudnn_act.support.caches import Memo
+from cudnn_act.torch.compiler import layouts, log
+from cudnn_act.torch.compiler.cut.fusion import Fusion
+from cudnn_act.torch.compiler.emit.gradient import Gradient
+from cudnn_act.torch.compiler.emit.kernel import Kernel
+from cudnn_act.torch.compiler.metadata import example
+
+
+class RegionCall:
+    """``inputs_are_guarded`` says that Dynamo checks the graph's inputs. A subgraph's are not."""
+
+    def __init__(self, fusion: Fusion, *, inputs_are_guarded: bool) -> None:
+        region, args = fusion.region, fusion.draft.args
+        self.fusion, self._kernel = fusion, Kernel(fusion)
+        self._gradient = Gradient(fusion, fusion.cut, self._kernel) if fusion.cut else None
+        self._count = len(args)
+        #: The positions of the tensors to check, and the verdict on each layout of those so far.
+        self._checked = [
+            args.index(node)
+            for node in region.tensors
+            if not (inputs_are_guarded and _is_an_input_of_fixed_size(node))
+        ]
+        self._verdicts = Memo[object, bool](256)
+        #: The positions of the numbers that only a call reveals, and the largest that torch takes.
+        self._numbers = list(map(args.index, region.numbers))
+        dtypes = (step.dtype for step in region.steps if step.numbers)
+        self._largest = min((torch.finfo(dtype).max for dtype in dtypes), default=math.inf)
+        needs_autocast = any(step.needs_autocast for step in region.steps)
+        self._autocast_device = example(region.last).device.type if needs_autocast else None
+
+    def fused(self, *values: Any) -> Sequence[object]:
+        """Takes the fusion's ``args``. Gives its results, and then their recomputations."""
+        if not self._fits(values):
+            return self._fallback(*values)  # type: ignore[no-any-return]
+        own = values[: self._count]
+        if grouped := self._kernel.grouped:
+            own = tuple(
+                [self._kernel.in_groups(v) if n in grouped else v for n, v in enumerate(own)]
+            )
+        try:
+            return self._gradient.track(own) if self._gradient else self._kernel.launch(own)[0]
+        except ValueError:
+            if not self._numbers:
+                raise
+        # Our op has refused a number, as `celu` does an infinite alpha, before it wrote anything.
+        return self._fallback(*values)  # type: ignore[no-any-return]
+
+    def _fits(self, values: Sequence[Any]) -> bool:
+        if torch_internals.is_transformed():  # a tracer or a transform has to see torch's ops
+            return False
+        # A function's backward graph is traced without autograd, but double backward runs it with.
+        if not self._gradient and torch.is_grad_enabled():  # noqa: SIM102
+            if any(getattr(value, "requires_grad", False) for value in values):
+                return False
+        if self._autocast_device and not torch.is_autocast_enabled(self._autocast_device):
+            return False
+        if self._numbers and any(self._largest < abs(values[n]) < math.inf for n in self._numbers):
+            return False
+        seen = tuple(
+            [((t := values[n]).dtype, t.requires_grad, t.shape, t.stride()) for n in self._checked]
+        )
+        if (verdict := self._verdicts.get(seen)) is None:
+            verdict = all(self._is_as_predicted(n, values[n]) for n in self._checked)
+            self._verdicts.remember(seen, verdict)
+        return verdict
+
+    def _is_as_predicted(self, position: int, tensor: torch.Tensor) -> bool:
+        region, node = self.fusion.region, self.fusion.draft.args[position]
+        predicted = example(node)
+        order, found = layouts.order_of(predicted), layouts.order_of(tensor)
+        if found.ones != layouts.order_of(example(region.largest)).ones:
+            found = found._replace(is_channels_last=order.is_channels_last)  # it is broadcast
+        is_newly_tracked = tensor.requires_grad and not predicted.requires_grad
+        if tensor.dtype is not predicted.dtype or found != order or is_newly_tracked:
+            log.left(region.shown, f"{node} is not as torch predicted", " in this call")
+            return False
+        return True
+
+    @functools.cached_property
+    def _fallback(self) -> Callable[..., Any]:
+        """Few calls ever need it, so it is only built then."""
+        fusion, graph = self.fusion, Graph()
+        new = {node: graph.placeholder(node.name) for node in fusion.args}
+        for node in fusion.nodes:
+            new[node] = graph.node_copy(node, new.__getitem__)
+        graph.output((*map(new.get, fusion.results), *[None] * len(fusion.recomputable)))
+        return GraphModule(torch.nn.Module(), graph).forward
+
+
+def _is_an_input_of_fixed_size(node: Node) -> bool:
+    sizes = (*example(node).shape, *example(node).stride())
+    return node.op == "placeholder" and all(isinstance(size, int) for size in sizes)

@@ -1,0 +1,95 @@
+"""The way of one graph through the four stages. Its subgraphs come the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from cudnn_act.arrays import torch_internals
+from cudnn_act.torch.compiler import log
+from cudnn_act.torch.compiler.cut import fusion
+from cudnn_act.torch.compiler.cut.saving import Memory
+from cudnn_act.torch.compiler.emit import variants
+from cudnn_act.torch.compiler.emit.call import RegionCall
+from cudnn_act.torch.compiler.functions.entry import Objection
+from cudnn_act.torch.compiler.functions.table import OWN
+from cudnn_act.torch.compiler.group.backward_passes import BackwardPasses
+from cudnn_act.torch.compiler.group.regions import Region, regions
+from cudnn_act.torch.compiler.group.steps import Analysis
+from cudnn_act.torch.compiler.metadata import example, storage
+from cudnn_act.torch.compiler.normalise import higher_order, streams
+from cudnn_act.torch.compiler.normalise.higher_order import Scope
+from cudnn_act.torch.compiler.normalise.simplifying import simplify
+
+
+def compile_graph(graph: Graph, scope: Scope) -> Callable[..., Any]:
+    """The function that runs ``graph``, which it edits."""
+    higher_order.replace(graph, scope, compile_graph)
+    # Consumers on different streams would have to wait for one recomputation.
+    has_streams = scope.is_outermost and streams.insert_switches(graph)
+    recomputes = scope.recompute and not has_streams
+    if any(torch_internals.opens_dual_level(node.target) for node in graph.nodes):
+        log.left([], "it opens a level of forward-mode AD")
+        forward = variants.forward(graph, [], set())
+    else:
+        simplify(graph, knows_autocast=scope.knows_autocast)
+
+        analysis = Analysis(graph)
+        candidates = regions(BackwardPasses(analysis), list(analysis.steps.values()))
+
+        borrowed = [*scope.borrowed, *graph.output_node().all_input_nodes]
+        memory, decided = Memory(analysis, scope.state, borrowed), set[Node]()
+        calls = list(_calls(candidates, memory, scope, decided))
+        for node in graph.nodes:
+            if node not in decided:
+                log.left_if_memory_bound(node, _objection(analysis, node))
+
+        # There is no point in dropping what a later region has come to save. The option only acts
+        # here, so it decides no region and no cut, and changes no bit.
+        results = (result for call in calls for result, _ in call.fusion.recomputable)
+        dropped = {
+            result for result in results if recomputes and storage(result) not in memory.saved
+        }
+        forward = variants.forward(graph, calls, dropped)
+    return streams.scoped(forward) if has_streams else forward
+
+
+def _calls(
+    candidates: Sequence[Region], memory: Memory, scope: Scope, decided: set[Node]
+) -> Iterator[RegionCall]:
+    """A call for each region that would gain at some size, or else for its parts.
+
+    ``decided`` gains the nodes that a call replaces, and those that the log has accounted for.
+    """
+    for region in (each for each in candidates if each.computed):
+        try:
+            found = fusion.decide(region, memory, eager_rounding=scope.eager_rounding)
+            call = RegionCall(found, inputs_are_guarded=scope.is_outermost)
+        except Objection as objection:
+            if region.computed[1:] and not isinstance(objection, fusion.NoGain):
+                log.left(region.shown, str(objection), " as a whole")
+                yield from _calls(region.split(), memory, scope, decided)
+                continue
+            is_own = [step.call.name for step in region.computed] == [OWN]
+            log.left(
+                region.shown,
+                "it is one of this library's kernels already" if is_own else str(objection),
+            )
+            decided |= region.nodes
+        else:
+            if found.cut:
+                memory.note(found.draft, found.cut, found.results)
+            decided.update(found.nodes)
+            yield call
+
+
+def _objection(analysis: Analysis, node: Node) -> str | None:
+    """Why a node is in no region, if there is more to say than that no region has its op."""
+    if node not in analysis.steps:
+        return analysis.objections.get(node)
+    if example(node).dtype is torch.bool:
+        return "its result is a condition that an op outside any region needs"
+    return "it has more tensors than a region takes, or results of several shapes"
