@@ -18,7 +18,7 @@ def assert_alike(torch, found, want, **tolerance):
     torch.testing.assert_close(found, want, check_stride=True, equal_nan=True, **tolerance)
 
 
-def calls_of_every_row(torch):
+def calls_of_every_function(torch):
     nn, functional = torch.nn, torch.nn.functional
     names = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log1p neg
         reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh"""
@@ -53,7 +53,7 @@ def kinks(torch, dtype):
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
 def test_every_function_has_torchs_values_and_gradients(torch, fast, caplog, dtype):
-    calls, (x, y) = list(calls_of_every_row(torch)), kinks(torch, getattr(torch, dtype))
+    calls, (x, y) = list(calls_of_every_function(torch)), kinks(torch, getattr(torch, dtype))
     trains, copies = dtype == "float64", len(calls)
     xs, ys = ([each.clone().requires_grad_(trains) for _ in range(copies)] for each in (x, y))
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import cudnn_act as ca
-from tests.torch.compiler.test_backend import assert_alike, calls_of_every_row, fused
+from tests.torch.compiler.test_backend import assert_alike, calls_of_every_function, fused
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -32,7 +32,7 @@ def layouts(torch, device):
 def test_every_function_gives_eager_modes_strides(torch, fast, device, caplog, layout):
     functional, w = torch.nn.functional, torch.rand(3, device=device) + 1
     calls = [
-        *calls_of_every_row(torch),
+        *calls_of_every_function(torch),
         lambda x, y: functional.batch_norm(x, w, w, w, w),
         lambda x, y: functional.prelu(x, w),
         lambda x, y: x.masked_fill(y > 0.5, 0),

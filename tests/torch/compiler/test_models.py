@@ -138,8 +138,8 @@ def test_a_checkpointed_llama_has_the_regions_that_it_has_without(torch, need, f
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("way", ["whole", "layer by layer"])
-def test_a_checkpointed_llama_is_right_and_is_fused_layer_by_layer(
+@pytest.mark.parametrize("way", ["whole", "in parts"])
+def test_a_checkpointed_llama_is_right_and_is_fused_in_parts(
     torch, need, fast, caplog, way, reentrant
 ):
     model, given = architecture(torch, need("transformers"), "llama")
@@ -151,7 +151,7 @@ def test_a_checkpointed_llama_is_right_and_is_fused_layer_by_layer(
         return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
     want = gradients()
-    for module in [model] if way == "whole" else model.layers:
+    for module in [model] if way == "whole" else model.layers[0].children():
         module.compile(backend="cudnn_act")
     assert (gradients() - want).norm() <= 1e-5 * want.norm()  # its norms are float32
     assert any("silu, mul" in message for message in fused(caplog)) == (way != "whole")

@@ -5,8 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from tests.torch.compiler.test_backend import assert_alike, calls_of_every_row, fused
-from tests.torch.test_modules import saved_by
+from tests.torch.compiler.test_backend import assert_alike, calls_of_every_function, fused
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -29,6 +28,52 @@ def test_an_encoder_may_be_stepped_before_its_heads_backward_pass(
 
     assert_alike(torch, gradient(fast), gradient(lambda f: f), rtol=1e-5, atol=1e-4)
     assert "recomputed for linear" in caplog.text
+
+
+@pytest.mark.parametrize("option", ["fused", "foreach"])
+def test_a_latent_code_may_be_stepped_before_its_heads_backward_pass(
+    torch, fast, randn, caplog, option
+):
+    start, weight = randn(8, 16), randn(16, 4, grad=True)
+
+    def function(z):
+        return (torch.nn.functional.gelu(z) @ weight).square().sum()
+
+    def gradient(f):
+        loss = f(z := start.clone().requires_grad_())
+        loss.backward(inputs=[z], retain_graph=True)
+        torch.optim.Adam([z], 0.1, **{option: True}).step()
+        return torch.autograd.grad(loss, weight)
+
+    assert_alike(torch, gradient(fast(function)), gradient(function), rtol=1e-5, atol=1e-3)
+    assert "recomputed" in caplog.text
+
+
+@pytest.mark.parametrize("written", [0, 1])
+@pytest.mark.parametrize("norm", ["instance_norm", "rms_norm"])
+def test_what_torchs_norm_copies_may_be_rewritten(torch, fast, caplog, norm, written):
+    functional, dtype = torch.nn.functional, torch.bfloat16 if norm == "rms_norm" else torch.float32
+    x = torch.randn(2, 8, 4, 8).to(dtype, memory_format=torch.channels_last)
+    values = x, torch.randn(8).to(dtype)
+
+    def function(x, w):
+        y = (
+            functional.rms_norm(x, [8], w)
+            if norm == "rms_norm"
+            else functional.instance_norm(x, weight=w)
+        )
+        return y * 2
+
+    def gradients(f, factor):
+        leaves = [each.clone().requires_grad_() for each in values]
+        y = f(*leaves)
+        leaves[written].data.mul_(factor).add_(1 - factor)
+        return torch.autograd.grad(y, leaves, x)[1 - written]
+
+    compiled, is_safe = fast(function), torch.equal(gradients(function, 1), gradients(function, -2))
+    assert is_safe or (norm, written) == ("rms_norm", 1)
+    assert torch.equal(gradients(compiled, 1), gradients(compiled, -2)) or not is_safe
+    assert any(norm in message for message in fused(caplog))
 
 
 @pytest.mark.parametrize("is_counted", [False, True])
@@ -82,7 +127,7 @@ def test_no_function_sees_a_write_that_torchs_gradient_does_not(torch, twins, fa
     """Each operand is rewritten behind autograd's back. It is a leaf of one of three kinds."""
     functional, relu = torch.nn.functional, twins.ReLU(saves="output")
     calls = [
-        *calls_of_every_row(torch),
+        *calls_of_every_function(torch),
         *(lambda x, y: torch.addcmul(x, y, y), lambda x, y: relu(x), lambda x, y: x.softmax(-1)),
         *(lambda x, y: (x + y).sin(), lambda x, y: functional.layer_norm(x * 2, [4], y[0])),
     ]
@@ -110,10 +155,9 @@ def test_no_function_sees_a_write_that_torchs_gradient_does_not(torch, twins, fa
     for written in 0, 1:
         both = zip(gradients(compiled, written), gradients(function, written), strict=True)
         for n, (ours, theirs) in enumerate(both):
-            pair = list(map(leaf, values, kinds.split()))
-            is_saved = any(t.is_set_to(pair[written]) for t in saved_by(torch, calls[n], *pair)[1])
-            is_free = kinds.split()[written] == "parameter" or not is_saved
-            if is_free and torch.equal(theirs, want[n]):
+            # torch saves an exponent, and so forbids rewriting it, but reads only its sign.
+            is_exponent = written == 1 and calls[n].__defaults__ == ("pow",)
+            if torch.equal(theirs, want[n]) and not is_exponent:
                 compared += 1
                 assert_alike(torch, ours, theirs, msg=lambda m, n=n: f"call {n}: {m}")
     assert compared > len(calls)

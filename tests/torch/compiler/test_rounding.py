@@ -21,6 +21,9 @@ def sharp_programs(torch):
         y = x * 11.1
         return y - y.floor()
 
+    def a_fractional_part_of_two_products(x):
+        return x * 11.1 - (11.1 * x).floor()
+
     def the_floor_is_taken_in_float32(x):
         y = x * 11.1
         return y.float() - y.float().floor()

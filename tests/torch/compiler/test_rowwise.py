@@ -205,7 +205,7 @@ def test_a_slice_or_a_transpose_is_fused(torch, fast, randn, caplog, name, train
 
     def norm(x, w):
         if name.endswith("norm"):
-            return [getattr(functional, name)(x, [8], w)]
+            return [getattr(functional, name)(x, w.shape, w)]
         y = x.softmax(-1)
         return [y, (y * 2).amax(-1)] if "maximum" in name and not trains else [y]
 
@@ -263,3 +263,14 @@ def test_16_bit_weights_are_fused_where_autocast_widens_them(
     assert outcome(function)[0].dtype is torch.float32
     assert_alike(torch, outcome(fast(function)), outcome(function))
     assert fused(caplog)[0].startswith(f"fused {name}, sin")
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_a_norm_may_be_given_a_shape_that_changes(torch, fast, randn, caplog, name):
+    def function(x):
+        return getattr(torch.nn.functional, name)(x, x.shape[-1:]).sin()
+
+    compiled = fast(function, dynamic=True)
+    for width in 5, 7:
+        assert_alike(torch, compiled(x := randn(3, width)), function(x))
+    assert [message.partition(" at ")[0] for message in fused(caplog)] == [f"fused {name}, sin"]

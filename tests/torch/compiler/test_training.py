@@ -12,7 +12,7 @@ import pytest
 
 import cudnn_act as ca
 from testkit.helpers import python
-from tests.torch.compiler.test_backend import assert_alike, calls_of_every_row, fused, kinks
+from tests.torch.compiler.test_backend import assert_alike, calls_of_every_function, fused, kinks
 from tests.torch.test_modules import saved_by
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -52,7 +52,7 @@ def test_no_derivative_reads_a_value_that_was_not_saved(torch, fast, caplog, mov
     """Each function's operands are sums, which cost more to save than whatever it needs."""
     functional = torch.nn.functional
     calls = [
-        *(f for f in calls_of_every_row(torch) if f.__defaults__ != ("hardsigmoid",)),
+        *(f for f in calls_of_every_function(torch) if f.__defaults__ != ("hardsigmoid",)),
         *(lambda x, y, f=f: f(x) for f in (functional.elu_, functional.celu_, functional.selu_)),
         lambda x, y: functional.leaky_relu(x, 0.3, inplace=True),
         lambda x, y: functional.elu(x, 0.5, inplace=True),

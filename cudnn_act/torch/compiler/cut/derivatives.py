@@ -35,14 +35,8 @@ def needs(draft: Draft) -> tuple[set[int], set[int]]:
         needed = set(_needed_by(draft, number, flowing)) - draft.scalars
         found |= needed
         torchs |= needed if _saves_as_torch_does(draft, number) else set()
-    # Autocast hands a norm float32 copies of its narrower tensors.
-    widened = (
-        draft.numbers[node]
-        for step in draft.region.rowwise
-        for node in step.tensors
-        if example(node).itemsize < step.dtype.itemsize
-    )
-    return found, torchs.difference(widened)
+    copying = (step for step in draft.region.steps if step.saves_copies)
+    return found, torchs - {draft.numbers[node] for step in copying for node in step.tensors}
 
 
 def _saves_as_torch_does(draft: Draft, number: int) -> bool:

@@ -127,38 +127,36 @@ def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut:
         if 0 < prices[number] < _FORBIDDEN and memory.consumers(node):
             consumers.setdefault(number, []).extend(memory.consumers(node))
 
-    # A parameter that torch saves is free as it is, and only has a price as a source of others.
-    state = {draft.numbers[node] for node in draft.region.tensors if memory.is_state(node)}
-    free = {n for n in state & torchs & needs if prices[n] != _FORBIDDEN}
-    chosen = _minimum_cut(draft, memory, prices, (needs - free) | consumers.keys())
-    consumers = {n: nodes for n, nodes in consumers.items() if n not in chosen}
-    used = ancestry(draft.statements, (needs - free) | consumers.keys(), chosen)
+    # An input that torch saves too is free as it is. It only has a price as a source of others.
+    free = {
+        n for n in needs & torchs if n < len(draft.args) and prices.get(n, _FORBIDDEN) < _FORBIDDEN
+    }
+    wanted = (needs - free) | consumers.keys()
+    chosen = _minimum_cut(draft, memory, prices, wanted)
+    used = ancestry(draft.statements, wanted, chosen)
     sources = chosen.intersection(used)
     saved = sorted(sources | free)
     for number in saved:
         if prices.get(number) == _FORBIDDEN:
             raise _overwritten(draft.nodes[number])
-    computed = (draft.statements[n] for n in used if n not in chosen and n in draft.statements)
-    read = {number for statement in computed for number in statement.operands}
-    copied = [
-        n for n in saved if n < len(draft.args) and _is_copied(draft, memory, n, torchs, read)
-    ]
     return Cut(
-        saved, _by_result(draft, sources), copied, derivatives.tracked(draft, needs), consumers
+        saved,
+        _by_result(draft, sources),
+        _copied(draft, saved, set(used) - chosen, torchs),
+        derivatives.tracked(draft, needs),
+        {number: nodes for number, nodes in consumers.items() if number not in chosen},
     )
 
 
-def _is_copied(draft: Draft, memory: Memory, number: int, torchs: set[int], read: set[int]) -> bool:
-    """Whether a later write to a saved argument could spoil a gradient that torch gets right.
+def _copied(draft: Draft, saved: list[int], recomputed: set[int], torchs: set[int]) -> list[int]:
+    """The saved inputs whose later values could spoil a gradient that torch gets right.
 
     Autograd does not notice when a leaf is rewritten by a fused optimizer, through ``.data`` or by
-    NumPy. That matters if torch does not save it, or if it is a weight that is ``read`` to compute
-    other values again. A weight is a parameter, a buffer, or any input that is broadcast.
+    NumPy. That matters if torch does not save the leaf, or if other values are computed from it.
     """
-    node, region = draft.nodes[number], draft.region
-    is_weight = memory.is_state(node) or elements(node) < elements(region.largest)
-    is_at_risk = number not in torchs or (is_weight and number in read)
-    return is_at_risk and region.analysis.is_an_input(node)
+    read = {n for number in recomputed - draft.scalars for n in draft.statements[number].operands}
+    inputs = map(draft.numbers.get, filter(draft.region.analysis.is_an_input, draft.region.tensors))
+    return sorted({n for n in saved if n in read or n not in torchs}.intersection(inputs))
 
 
 def _overwritten(node: Node) -> Objection:
@@ -183,12 +181,12 @@ def _prices_of_arguments(draft: Draft, memory: Memory, torchs: set[int]) -> dict
     for node in region.tensors:
         number, value = draft.numbers[node], example(node)
         # Whether a tracked input is a leaf can change from call to call, so it has no say here.
-        is_leaf = analysis.is_an_input(node) and not value.requires_grad
+        is_leaf = memory.is_state(node) or (analysis.is_an_input(node) and not value.requires_grad)
         if (memory.is_borrowed(node) and number not in torchs) or (
             node not in targets and analysis.may_be_overwritten(node, region.last)
         ):
             prices[number] = _FORBIDDEN
-        elif memory.is_state(node) or (is_leaf and number not in torchs):
+        elif is_leaf:
             prices[number] = _COPY * elements(node) * value.itemsize
     return prices
 

@@ -180,6 +180,8 @@ class Expansion:
     is_given_its_shape: bool = False
     #: Whether torch takes its mix of dtypes only under autocast.
     needs_autocast: bool = False
+    #: Whether torch may work on copies of its tensors, and so save those in their place.
+    saves_copies: bool = False
 
     def emit(self, name: str, /, *args: object, **kwargs: object) -> Ref:
         self.statements.append(Statement(name, args, kwargs))

@@ -130,6 +130,7 @@ def rms_norm(
 ) -> None:
     axes, to.is_given_its_shape = _set_axes(to, input, _last(len(normalized_shape))), True
     _set_parameters(to, [weight], autocast_widens=True)
+    to.saves_copies |= example(input).is_cpu and to.dtype.itemsize == 2  # in float32
     eps = _default_eps(to.dtype, example(input).device) if eps is None else eps
     mean_square = to.emit("mean", to.emit("square", input), axes)
     y = to.emit("mul", input, to.emit("rsqrt", to.emit("add", mean_square, eps)))
@@ -181,6 +182,7 @@ def group_norm(
     _set_axes(to, input, _last(len(shape) - 1))
     _set_parameters(to, [weight, bias], autocast_widens=True, are_vectors=True)
     to.groups, to.is_channel_norm = num_groups, True
+    to.saves_copies |= not is_row_major(example(input))
     _by_channel(to, input, (-len(shape), 1 - len(shape)), weight, bias, eps)
 
 
@@ -200,6 +202,7 @@ def instance_norm(
         raise Objection(UNKNOWN_OPTION)
     _set_axes(to, input, _last(rank - 2))
     _set_parameters(to, [weight, bias], are_vectors=True)
+    to.saves_copies = True  # for a batch norm of one long sample
     _by_channel(to, input, (1 - rank,), weight, bias, eps)
 
 
@@ -273,6 +276,7 @@ def _set_axes(to: Expansion, operand: Node, dim: Any) -> Axes:
         raise Objection("its operand is empty, or has no axes")
     if torch.promote_types(x.dtype, to.dtype) is not to.dtype or x.dtype is torch.bool:
         raise Objection("it converts its operand first")
+    to.saves_copies |= x.dtype is not to.dtype
     given = range(x.ndim) if dim is None else dim if isinstance(dim, tuple | list) else [dim]
     if not given or any(type(axis) is not int for axis in given):
         raise Objection(UNKNOWN_OPTION)
@@ -293,6 +297,6 @@ def _set_parameters(
     if dtypes not in (set(), {to.dtype}, {torch.promote_types(to.dtype, torch.float32)}):
         if not (autocast_widens and to.dtype is torch.float32):
             raise Objection("its parameters have a dtype that does not suit its input")
-        to.needs_autocast = True
+        to.needs_autocast = to.saves_copies = True
     if are_vectors and any(example(each).ndim != 1 for each in to.parameters):
         raise Objection("its parameters are not vectors")

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from cudnn_act.torch.compiler.effects import call_of, kind_of
 from cudnn_act.torch.compiler.functions.entry import Effect, Kind
@@ -20,12 +20,28 @@ from cudnn_act.torch.compiler.metadata import tensors_of
 
 def feeding_sharp_ops(graph: Graph, effects: Mapping[Node, Effect]) -> set[Node]:
     """The search ends at a matrix product, whose sums blur the last bits of its operands."""
-    found = set[Node]()
+    first, found = _first_of_its_kind(graph), set[Node]()
     for node in reversed(graph.nodes):
         if node.op == "output" or effects[node] is Effect.QUERY or kind_of(node) is Kind.PRODUCT:
             continue
-        found.update(node.all_input_nodes if node in found else _sharp_operands(node))
-    return found
+        operands = node.all_input_nodes if first[node] in found else _sharp_operands(node)
+        found.update(first[operand] for operand in operands)
+    return {node for node in graph.nodes if first[node] in found}
+
+
+def _first_of_its_kind(graph: Graph) -> dict[Node, Node]:
+    """For each node, the first that calls the same function on the same values, in any order.
+
+    An expression that is written twice must be rounded in both places or in neither.
+    """
+    first, by_call = dict[Node, Node](), dict[object, Node]()
+    for node in graph.nodes:
+        if call := call_of(node):
+            operands = map_arg((*call.args, *call.kwargs.values()), first.__getitem__)
+            first[node] = by_call.setdefault((call.name, frozenset(map(repr, operands))), node)
+        else:
+            first[node] = node
+    return first
 
 
 def _sharp_operands(node: Node) -> list[Node]:

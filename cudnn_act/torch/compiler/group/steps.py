@@ -195,6 +195,7 @@ class Analysis:
 
 def _step(node: Node, call: NodeCall) -> Step:
     """What a call means for a kernel. Raises an ``Objection`` if no kernel takes it."""
+    call = call._replace(args=tuple(map(_as_sizes, call.args)))
     entry, given = call.entry, (*call.args, *call.kwargs.values())
     nodes = [each for each in given if isinstance(each, Node)]
     numbers = list(filter(holds_a_number, nodes))
@@ -220,6 +221,12 @@ def _step(node: Node, call: NodeCall) -> Step:
         operands = [example(each) if each in tensors else 0.5 for each in given]
         step.dtype = torch.result_type(operands[0], operands[-1])
     return step
+
+
+def _as_sizes(given: object) -> object:
+    """A shape that depends on the call is a node, of which a step only needs the length."""
+    is_shape = isinstance(given, Node) and isinstance(example(given), torch.Size)
+    return example(given) if is_shape else given  # type: ignore[arg-type]
 
 
 def _check_tensors(node: Node, entry: Entry, tensors: list[Node]) -> None:

@@ -172,7 +172,7 @@ def _check_reentrant(node: Node, arguments: Sequence[object]) -> None:
     """
     results = [user for user in node.users if user.users and requires_grad(user)]
     if results and not any(map(requires_grad, arguments)):
-        what = "none of whose arguments requires grad"
+        what = "in which only parameters require grad"
     elif len(results) > 1:
         what = "with several results that require grad"
     else:
