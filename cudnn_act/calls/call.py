@@ -100,11 +100,7 @@ class Call:
         """Work out the shapes. A planner does this first, unless it only wants the trace."""
         model, trace = self.model, self.trace
         self.shapes = Shapes(self.leaves, [spec.shape for spec in self.arrays])
-        if trace.reduces:
-            shapes = [self.shapes.broadcast(result.leaves) for result in trace.results]
-        else:
-            shapes = [self.shapes.broadcast(trace.used) if trace.used else model.shape]
-            shapes *= len(trace.results)
+        shapes = trace.result_shapes(self.shapes)
         #: That of the first result, and of all unless the formula reduces.
         self.shape = shapes[0]
         self.results = list(map(functools.partial(dense_like, model), shapes, trace.dtypes))

@@ -7,6 +7,7 @@ and the values of strings and other constants. It does not depend on sizes or on
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from cudnn_act.arrays.base import c_strides
@@ -124,21 +125,31 @@ class Trace:
                 f"{definition.name}() reads {count} arrays{' or writes them' * self.is_tuple}, "
                 f"and one kernel takes at most {MAX_ARRAYS}; split it into several functions"
             )
+        if self.positions and not self.used:  # a constant still takes its shape from an array
+            model = self.floats[definition.leading] if self.floats else self.positions[0]
+            self.used = 1 << self.positions.index(model)
+        #: For each result, the leaves that broadcast to its shape. The results of an elementwise
+        #: formula all have the same shape.
+        self._shaping = [result.leaves if self.reduces else self.used for result in self.results]
         self.forward = lower(graph, stores)
         self._gradients: Memo[object, Gradients] = Memo(64)
 
     def infer(self, given: Sequence[Shape]) -> Inferred:
         """The results' shapes, given each array's. The sizes may be a framework's symbolic ones."""
-        shapes, dtypes = Shapes(self.leaves, given), self.graph.dtypes
-        # A result that depends on no array still takes its shape from the first.
-        used = self.used or 1 << next((n for n in dtypes if dtypes[n].is_float), 0)
-        reads = []
+        shapes, used, reads = Shapes(self.leaves, given), members(self.used), []
         for index, leaf in enumerate(self.leaves):
             dense = Walk(given[leaf.array], c_strides(tuple(n or 1 for n in given[leaf.array]), 1))
-            moves = shapes.moves(index, dense) if index in members(used) else None
+            moves = shapes.moves(index, dense) if index in used else None
             reads.append(Read(self.positions[leaf.array], moves))
-        masks = [result.leaves if self.reduces else used for result in self.results]
-        return Inferred(self, list(map(shapes.broadcast, masks)), reads)
+        return Inferred(self, self.result_shapes(shapes), reads)
+
+    def result_shapes(self, shapes: Shapes) -> list[Shape]:
+        found = {leaves: shapes.broadcast(leaves) for leaves in dict.fromkeys(self._shaping)}
+        return [found[leaves] for leaves in self._shaping]
+
+    @cached_property
+    def result_ranks(self) -> list[int]:
+        return list(map(self.graph.rank, self._shaping))
 
     def gradients(
         self,

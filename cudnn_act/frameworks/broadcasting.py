@@ -13,8 +13,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from cudnn_act.calls.arguments import Abstract, is_number
 from cudnn_act.calls.backward import wanted_arrays
@@ -28,6 +28,8 @@ from cudnn_act.support.sizes import Shape
 
 #: Makes an array of a shape, a value and a dtype, on the device of the array that it is given last.
 Full: TypeAlias = Callable[[Shape, float, DType, Any], object]
+#: The shape that a call's arrays broadcast to, with None for each axis that must stay whole.
+CommonShape: TypeAlias = Sequence[int | None]
 
 
 class Framework:
@@ -168,23 +170,23 @@ def pullback_of(
     positions: tuple[int, ...],
 ) -> Operation:
     """The ``Pullback`` of a reduced call."""
-    if not framework.trace(operation, values).reduces:
-        return operation.derived(Pullback, kept, positions)
     spans = tuple(
         spanned(found.shape if found else ()) for found in map(framework.describe, values)
     )
     return operation.derived(Pullback, kept, positions, spans)
 
 
-def common_shape(shapes: Sequence[Shape], whole_axes: Container[int]) -> list[int | None]:
-    """What the arrays of a call that reduces broadcast to; None for an axis that cannot be cut.
+def common_shape(trace: Trace, arrays: Iterable[Any]) -> CommonShape:
+    """Along which axes a call on these arrays may be cut into blocks or shards.
 
-    That is one that it reduces, or along which two arrays that never meet differ in length.
+    An axis must stay whole if the formula reduces it, or if two arrays that never meet differ in
+    length along it. An elementwise call has no such axis.
     """
+    shapes = [array.shape for array in arrays]
     common: list[int | None] = []
-    for axis in range(-max(map(len, shapes)), 0):
+    for axis in range(-max(map(len, shapes), default=0), 0):
         sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-        common.append(None if axis in whole_axes or len(sizes) > 1 else max(sizes, default=1))
+        common.append(None if axis in trace.whole_axes or len(sizes) > 1 else max(sizes, default=1))
     return common
 
 
@@ -206,23 +208,21 @@ def on_batch(
 
     ``run`` makes the call on arguments that have the batch axis in front.
     """
-    pairs = list(zip(values, axes, strict=True))
-    rank = max(v.ndim + (axis is None) for v, axis in pairs if framework.describe(v))
-    moved = [v if axis is None else framework.xp.moveaxis(v, axis, 0) for v, axis in pairs]
+    members, rank = list(framework.abstracted(values)), 0
+    for n, each in enumerate(members):
+        if isinstance(each, Abstract):
+            if axes[n] is not None:  # the trace only needs a member's rank
+                members[n] = Abstract(each.shape[1:], each.dtype)
+            rank = max(rank, len(each.shape) + (axes[n] is None))
+    # Axes of length 1 behind the batch axis keep it in front of those of every other argument.
     padded = (
-        v if a is None else v[:, *[None] * (rank - v.ndim)]
-        for v, a in zip(moved, axes, strict=True)
+        v if axis is None else framework.xp.moveaxis(v, axis, 0)[:, *[None] * (rank - v.ndim)]
+        for v, axis in zip(values, axes, strict=True)
     )
     found = run(tuple(padded))
     results = list(found) if isinstance(found, tuple | list) else [found]
-    if not framework.trace(operation, values).reduces:
-        return results, [0] * len(results)
-    members = (
-        each if axis is None else each._replace(shape=each.shape[1:])
-        for each, axis in zip(cast("Any", framework.abstracted(moved)), axes, strict=True)
-    )
-    shapes, batched = operation.infer(tuple(members)).shapes, [r.ndim == rank for r in results]
-    return [
-        result.reshape(result.shape[0], *shape) if is_batched else result
-        for result, shape, is_batched in zip(results, shapes, batched, strict=True)
-    ], [0 if is_batched else None for is_batched in batched]
+    batch_axes = [0 if result.ndim == rank else None for result in results]
+    for n, own_rank in enumerate(operation.trace(tuple(members)).result_ranks):
+        if len(shape := results[n].shape) > own_rank + 1:  # it has kept some of that padding
+            results[n] = results[n].reshape(shape[0], *shape[rank - own_rank :])
+    return results, batch_axes

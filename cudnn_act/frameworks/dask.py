@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from cudnn_act.arrays import dask_arrays, library_of, numpy_arrays
 from cudnn_act.arrays.dask_arrays import as_array, empty_block
 from cudnn_act.calls.arguments import Abstract
 from cudnn_act.calls.operation import Operation, Options, Values, Wrt
-from cudnn_act.frameworks.broadcasting import Broadcasting, Framework, common_shape
+from cudnn_act.frameworks.broadcasting import Broadcasting, CommonShape, Framework, common_shape
 from cudnn_act.frameworks.template import CallTemplate, Hole
 from cudnn_act.support import dtypes
 from cudnn_act.support.sizes import Shape
@@ -26,154 +27,153 @@ else:
 
 
 ARRAYS = "Dask arrays, which have no memory yet; use it on one block"
-#: A task that gives all of its results makes blocks that are tuples.
-_ALL, _TUPLES = slice(None), np.empty(0, object)
 
 
 def forward(operation: Operation, values: Values, options: Options) -> object:
-    values = _admit(values, options)
-    if _Blocked().trace(operation, values).reduces:
-        return _on_whole_rows(operation, values, options.backend)
-    meta = operation.forward(_emptied(values), backend=options.backend)
-    call, is_tuple = _BlockedCall(operation, values, options.backend), isinstance(meta, tuple)
-    if 0 in call.shape:
-        return tuple(_zeros(m, call.shape) for m in meta) if is_tuple else _zeros(meta, call.shape)
-    template = CallTemplate(call.operation, call.arguments, options.backend, (), is_tuple)
-    if not is_tuple:
-        return call.map(functools.partial(_on_blocks, template, 0), operation.name, meta)
-    together = call.map(functools.partial(_on_blocks, template, _ALL), operation.name, _TUPLES)
-    return tuple(call.pick(together, index, each) for index, each in enumerate(meta))
+    return _BlockedCall(operation, _admit(values, options), options.backend).forward()
 
 
 def backward(operation: Operation, dy: Any, values: Values, wrt: Wrt, options: Options) -> object:
-    values, backend = _admit(values, options), options.backend
-    trace = _Blocked().trace(operation, values)
-    is_tuple = trace.is_tuple and isinstance(dy, tuple | list)
+    call = _BlockedCall(operation, values := _admit(values, options), options.backend)
+    is_tuple = call.trace.is_tuple and isinstance(dy, tuple | list)
     dys = _admit(tuple(dy) if is_tuple else (dy,), options)
-    dys = _Blocked().array_dys(operation, values, dys, _full)
-    if trace.reduces:
-        operation.recipe(_Blocked().abstracted(values), None, backend)  # for its checks
-        return Broadcasting(_Blocked(), operation, values).backward(dys, is_tuple, wrt)
-    call, empty = _BlockedCall(operation, values, backend), _emptied(dys)
-    operation.backward(empty if is_tuple else empty[0], _emptied(values), wrt, backend=backend)
-    return call.backward(dys, is_tuple, wrt)
-
-
-def _on_blocks(call: CallTemplate, wanted: int | slice, *blocks: object) -> object:
-    return call.run(call.fill(map(as_array, blocks)))[wanted]
-
-
-def _on_whole_rows(operation: Operation, values: Values, backend: str | None) -> object:
-    """A call that reduces. The chunks along each reduced axis are merged first."""
-    operation.recipe(_Blocked().abstracted(values), None, backend)  # for its checks
-    call = _BlockedCall(operation, values, backend)
-    trace, arrays = call.trace, list(call.arrays.values())
-    common = common_shape([array.shape for array in arrays], trace.whole_axes)
-    chunks = [
-        size and max((a for a in arrays if a.shape[axis] == size), key=_size).chunks[axis]
-        for axis, size in enumerate(common)
-    ]
-    axes, indexed = tuple(range(len(common))), []
-    for array in arrays:
-        own = (chunks[a] if chunks[a] and array.shape[a] == common[a] else -1 for a in axes)
-        indexed += [array.rechunk(tuple(own)), axes]
-    template = CallTemplate(call.operation, call.arguments, backend, (), trace.is_tuple)
-    task, meta = (
-        functools.partial(_on_blocks, template, _ALL),
-        _TUPLES.reshape([0] * len(axes) or -1),
-    )
-    together = da.blockwise(
-        task, axes, *indexed, token=operation.name, meta=meta, align_arrays=False
-    )
-    results = []
-    for index, (shape, dtype) in enumerate(zip(call.shapes, trace.dtypes, strict=True)):
-        meta = da.utils.meta_from_array(arrays[0], len(axes), dtype.numpy)
-        padded = (1,) * (len(axes) - len(shape)) + shape
-        # Along an axis that a result lacks, every block has the same values. The first is kept.
-        sizes = {
-            a: chunks[a] if chunks[a] and n == common[a] else (n,) * together.numblocks[a]
-            for a, n in enumerate(padded)
-        }
-        pick = functools.partial(_with_rank, len(axes), index)
-        every = da.blockwise(pick, axes, together, axes, meta=meta, adjust_chunks=sizes)
-        results.append(every[(*[0] * (len(axes) - len(shape)), *map(slice, shape))])
-    return tuple(results) if trace.is_tuple else results[0]
-
-
-_size = operator.attrgetter("size")
-
-
-def _with_rank(rank: int, index: int, results: Sequence[Any]) -> object:
-    return results[index][(None,) * (rank - results[index].ndim)]
+    return call.backward(_Blocked().array_dys(operation, values, dys, _full), is_tuple, wrt)
 
 
 class _Blocked(Framework):
     xp = da
 
     def describe(self, value: Any) -> Abstract | None:
-        return Abstract(value.shape, dtypes.from_numpy(value.dtype)) if _is_lazy(value) else None
+        if not isinstance(value, da.Array):
+            return None
+        return Abstract(value.shape, dtypes.from_numpy(value.dtype))
 
     def blank(self, array: Any) -> object:
         return empty_block(array)
 
     def moved(self, array: Any, move: Shape | slice) -> Any:
-        return _without_empty_blocks(super().moved(array, move)) if array.size else array
+        if not array.size:  # Dask cannot reshape an empty array of several blocks
+            return _zeros(array, super().moved(np.empty(array.shape), move).shape)
+        return _without_empty_blocks(super().moved(array, move))
 
 
 class _BlockedCall(Broadcasting):
+    """A call that runs once for each block. A block has all of every axis that must stay whole."""
+
     def __init__(self, operation: Operation, values: Values, backend: str | None) -> None:
         super().__init__(_Blocked(), operation, values)
-        self.shape = self.shapes[0]
-        rank = max([len(self.shape), *(self.values[slot].ndim for slot in self.uses)])
-        self._backend, self._axes = backend, tuple(range(rank))
-        self.arguments = tuple(
-            Hole.ARRAY if n in self.uses else v for n, v in enumerate(self.values)
-        )
+        read = {slot: self.values[slot] for slot in sorted(self.uses)}
+        self._common = common_shape(self.trace, read.values())
+        self._axes = tuple(range(len(self._common)))
         #: The arrays that are read, all with the same rank.
-        self.arrays = {
-            slot: self.values[slot][(None,) * (rank - self.values[slot].ndim)]
-            for slot in sorted(self.uses)
-        }
+        self._arrays = {slot: _with_rank(array, len(self._axes)) for slot, array in read.items()}
+        self._is_empty = all(0 in shape for shape in self.shapes)
+        arguments = tuple(Hole.ARRAY if n in read else v for n, v in enumerate(self.values))
+        self._template = CallTemplate(self.operation, arguments, backend, (), self.trace.is_tuple)
+        self._metas = self._check(self._template, list(self._arrays.values()))
 
-    def map(self, task: object, name: str, meta: Any, arrays: Sequence[Any] = ()) -> Any:
-        arrays = _split_alike(arrays or list(self.arrays.values()))
-        indexed = [each for array in arrays for each in (array, self._axes)]
-        meta = da.utils.meta_from_array(meta, len(self.shape))
-        return da.blockwise(task, self._axes, *indexed, token=name, meta=meta, dtype=meta.dtype)
-
-    def pick(self, together: Any, index: int, meta: Any, **options: object) -> Any:
-        """One of the arrays that each block of ``together`` holds."""
-        axes, meta = self._axes, da.utils.meta_from_array(meta, len(self.shape))
-        arguments = operator.getitem, axes, together, axes, index, None
-        return da.blockwise(*arguments, meta=meta, dtype=meta.dtype, **options)
+    def forward(self) -> object:
+        if self._is_empty:
+            results = list(map(_zeros, self._metas, self.shapes))
+        else:
+            arrays, name = list(self._arrays.values()), self.operation.name
+            found = self._map(self._template, name, arrays, self._metas, self.shapes)
+            results = list(map(_first_copy, found, self.shapes))
+        return tuple(results) if self.trace.is_tuple else results[0]
 
     def gradients(self, slots: tuple[int, ...], dys: Values) -> Sequence[Any]:
         """Each block's kernel sums within the block, and Dask sums over the blocks."""
-        if 0 in self.shape:
-            return []
-        arrays = {
+        given: list[Any] = [dy for dy in dys if dy is not None]
+        if any(dy.ndim < len(self._axes) or self._lacking(dy.shape) for dy in given):
+            return super().gradients(slots, dys)  # every block would count such a dy once more
+        own = {
             slot: _widened(array) if slot in slots and self._is_added(slot) else array
-            for slot, array in self.arrays.items()
+            for slot, array in self._arrays.items()
         }
-        operation, given = self.operation, [dy for dy in dys if dy is not None]
-        arguments = (*(None if dy is None else Hole.ARRAY for dy in dys), *self.arguments)
-        wrt = tuple(operation.names[slot] for slot in slots)
-        template = CallTemplate(operation, arguments, self._backend, wrt, self.trace.is_tuple)
-        task, name = functools.partial(_on_blocks, template, _ALL), f"{operation.name}_backward"
-        shares = self.map(task, name, _TUPLES, [*given, *arrays.values()])
-        totals = (self._sum(shares, index, arrays[slot]) for index, slot in enumerate(slots))
+        holes = (None if dy is None else Hole.ARRAY for dy in dys)
+        template = dataclasses.replace(
+            self._template,
+            arguments=(*holes, *self._template.arguments),
+            wrt=tuple(self.operation.names[slot] for slot in slots),
+        )
+        arrays, shapes = [*given, *own.values()], [own[slot].shape for slot in slots]
+        metas = self._check(template, arrays)
+        if self._is_empty:
+            return []
+        shares = self._map(template, f"{self.operation.name}_backward", arrays, metas, shapes)
+        totals = (
+            share.sum(axes, keepdims=True) if (axes := self._lacking(shape)) else share
+            for share, shape in zip(shares, shapes, strict=True)
+        )
         return [total.reshape(self.values[n].shape) for n, total in zip(slots, totals, strict=True)]
 
-    def _is_added(self, slot: int) -> bool:
-        """Whether its gradient in one block is only a part of the argument's."""
-        uses = sum(use.position == self.uses[slot].position for use in self.uses.values())
-        return uses > 1 or self.arrays[slot].shape != self.shape
+    def _lacking(self, shape: Shape) -> tuple[int, ...]:
+        """The axes that may be cut, and along which an array of ``shape`` is broadcast."""
+        return tuple(a for a in self._axes if self._common[a] not in (None, shape[a]))
 
-    def _sum(self, shares: Any, index: int, like: Any) -> Any:
-        axes = self._axes
-        repeated = tuple(axis for axis in axes if like.shape[axis] != self.shape[axis])
-        share = self.pick(shares, index, like._meta, adjust_chunks=dict.fromkeys(repeated, 1))
-        return share.sum(repeated, keepdims=True) if repeated else share
+    def _is_added(self, slot: int) -> bool:
+        """Whether an array's gradient in one block is only a part of the argument's."""
+        uses = sum(use.position == self.uses[slot].position for use in self.uses.values())
+        return uses > 1 or bool(self._lacking(self._arrays[slot].shape))
+
+    def _check(self, template: CallTemplate, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Run the call on a batch of no blocks, which compiles nothing but raises any error.
+
+        The empty results have the kind and the dtype of the real ones. Dask calls those metas.
+        """
+        batches = []
+        for array in arrays:
+            shape = (n if self._common[axis] is None else 1 for axis, n in enumerate(array.shape))
+            block: Any = empty_block(array)
+            batches.append(block.reshape((0, *shape)))
+        return template.run(template.fill(batches))
+
+    def _map(
+        self,
+        template: CallTemplate,
+        name: str,
+        arrays: Sequence[Any],
+        metas: Sequence[Any],
+        shapes: Sequence[Shape],
+    ) -> list[Any]:
+        """Run the call on each block, and give a Dask array for each of its results' ``shapes``.
+
+        Along an axis that a result lacks, that array has one element from each block.
+        """
+        axes, (chunks, arrays) = self._axes, _split_alike(arrays, self._common)
+        blockwise = functools.partial(da.blockwise, token=name, align_arrays=False)
+        task = functools.partial(_on_blocks, template, len(axes))
+        operands = [each for array in arrays for each in (array, axes)]
+        if len(shapes) > 1:  # one task computes all results, and then a task for each takes its own
+            tuples = np.empty([0] * len(axes), object)
+            operands = [blockwise(task, axes, *operands, wanted=slice(None), meta=tuples), axes]
+        results = []
+        for index, (shape, meta) in enumerate(zip(shapes, metas, strict=True)):
+            padded = (1,) * (len(axes) - len(shape)) + shape
+            sizes = {
+                a: chunks[a] if size == self._common[a] else (size,) * len(chunks[a])
+                for a, size in enumerate(padded)
+            }
+            take = functools.partial(task, wanted=0) if len(shapes) == 1 else itemgetter(index)
+            like = da.utils.meta_from_array(meta, len(axes))
+            results.append(blockwise(take, axes, *operands, meta=like, adjust_chunks=sizes))
+        return results
+
+
+def _on_blocks(call: CallTemplate, rank: int, *blocks: object, wanted: int | slice) -> object:
+    results = call.run(call.fill(map(as_array, blocks)))
+    return tuple([_with_rank(result, rank) for result in results])[wanted]
+
+
+def _with_rank(array: Any, rank: int) -> Any:
+    return array if array.ndim == rank else array[(None,) * (rank - array.ndim)]
+
+
+def _first_copy(array: Any, shape: Shape) -> Any:
+    """A result of ``shape``. Along an axis that it lacks, every block has given the same values."""
+    if array.shape == shape:
+        return array
+    return array[(*[0] * (array.ndim - len(shape)), *map(slice, shape))]
 
 
 def _admit(values: Values, options: Options) -> Values:
@@ -213,26 +213,23 @@ def _without_empty_blocks(array: Any) -> Any:
     return array.rechunk(tuple(tuple(filter(None, sizes)) for sizes in array.chunks))
 
 
-def _is_lazy(value: object) -> bool:
-    return isinstance(value, da.Array)
+def _split_alike(arrays: Sequence[Any], common: CommonShape) -> tuple[list[Shape], list[Any]]:
+    """The sizes of the blocks along each axis, and the arrays cut into those blocks.
 
-
-def _emptied(values: Sequence[object]) -> Values:
-    """A call on these compiles nothing, and makes every check but that of the shapes."""
-    return tuple(empty_block(value) if _is_lazy(value) else value for value in values)
-
-
-def _split_alike(arrays: Sequence[Any]) -> list[Any]:
-    """Split smaller arrays as the largest is. Dask would cut the largest at their edges too."""
-    largest = max(arrays, key=lambda array: array.size)
-    return [
-        array
-        if array.size == largest.size
-        else array.rechunk(
-            {a: largest.chunks[a] for a, size in enumerate(array.shape) if size == largest.shape[a]}
-        )
-        for array in arrays
-    ]
+    Smaller arrays are split as the largest is. Dask would cut the largest at their edges too.
+    An axis that is empty or must stay whole is one block, for which the size 0 is given.
+    """
+    largest, labelled = max(arrays, key=lambda array: array.size), []
+    for n, array in enumerate(arrays):
+        sizes = {axis: -1 for axis, size in enumerate(common) if not size}
+        # Arrays may differ in length along a whole axis, so it has its own label in each.
+        labels = [(n, axis) if axis in sizes else axis for axis in range(len(common))]
+        if array.size != largest.size:
+            shared = (axis for axis, size in enumerate(array.shape) if size == largest.shape[axis])
+            sizes = {axis: largest.chunks[axis] for axis in shared} | sizes
+        labelled += [array.rechunk(sizes) if sizes else array, labels]
+    chunks, alike = da.unify_chunks(*labelled)
+    return [chunks.get(axis, (0,)) for axis in range(len(common))], alike
 
 
 def _widened(array: Any) -> Any:

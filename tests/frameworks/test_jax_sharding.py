@@ -70,7 +70,7 @@ def gathers(compiled):
 
 def kernel_operands(compiled):
     """For each of our calls in a compiled program, the shapes that one device passes to it."""
-    calls = re.findall(r"python_cpu_callback.*?layout_constraints=(.*?}})", compiled.as_text())
+    calls = re.findall(r"python_cpu_callback.*?layout_constraints=(.*?[]}]})", compiled.as_text())
     return [re.findall(r"\[(.*?)\]", call) for call in calls]
 
 
@@ -207,11 +207,11 @@ def test_pmap(jax, jaxs_gated):
 @pytest.mark.parametrize(
     ("shape", "x_spec", "w_shape", "w_spec", "shards"),
     [
-        ((4,), ("i",), (12,), (), ["2,12", "1,12"]),
-        ((4,), (None, "i"), (12,), ("i",), ["8,3", "1,3"]),
+        ((4,), ("i",), (12,), (), ["2,12", "12"]),
+        ((4,), (None, "i"), (12,), ("i",), ["8,3", "3"]),
         ((2, 2), ("i", "j"), (8, 1), ("i",), ["4,6", "4,1"]),
-        ((2, 2), (("i", "j"),), (), (), ["2,12", "1,1"]),
-        ((2, 2), ("i",), (12,), ("j",), ["4,6", "1,6"]),
+        ((2, 2), (("i", "j"),), (), (), ["2,12", ""]),
+        ((2, 2), ("i",), (12,), ("j",), ["4,6", "6"]),
     ],
 )
 def test_under_jit_each_device_runs_its_shard(jax, kinds, shape, x_spec, w_shape, w_spec, shards):
@@ -380,7 +380,7 @@ def test_the_older_partitioner_also_runs_shards(jax):
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
     np.testing.assert_allclose(compiled(w, x), jax.nn.silu(w) * x, rtol=1e-9)
-    assert kernel_operands(compiled) == [["1,2", "4,2"]]
+    assert kernel_operands(compiled) == [["2", "4,2"]]
 
 
 def test_what_needs_one_address_refuses_a_sharded_array(jax):

@@ -107,6 +107,22 @@ def test_a_sharded_batch_is_not_gathered(jax, pair, kind):
     assert_close(jax, ours(*spread), theirs(*args))
 
 
+@ca.fuse
+def with_a_total_of_the_weight(x, w):
+    """Its second result lacks the axis along which a call is cut into shards or blocks."""
+    return ca.rms_norm(x, w), ca.reduce_sum(w * w)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_result_may_lack_the_sharded_axis(jax, kind):
+    x, w, mesh = normal((4, 3, 8)), normal(8, seed=1), mesh_of(jax, kind)
+    op = with_a_total_of_the_weight
+    want = op(x, w), gradient_of(jax, op, 2)(x, w)
+    with jax.set_mesh(mesh):
+        step = jax.jit(lambda *a: (op(*a), gradient_of(jax, op, 2)(*a)))
+        assert_close(jax, step(sharded(jax, mesh, x, 0), w), want)
+
+
 def test_shard_map(jax):
     x, w = jax.numpy.asarray(normal((8, 6))), jax.numpy.asarray(normal(6))
     specs = {"in_specs": (jax.P("devices"), jax.P()), "out_specs": jax.P("devices")}
@@ -163,3 +179,17 @@ def test_dask_keeps_the_other_chunks_and_refuses_bad_calls_at_once(da):
         ca.softmax(lazy, 2)
     with pytest.raises(ValueError, match="does not fit"):
         ca.rms_norm(lazy, x[0, :3])
+
+
+def test_a_dy_that_every_block_would_see_is_counted_once(da):
+    op, x, w = with_a_total_of_the_weight, normal((6, 8), "f8"), normal(8, "f8", 1)
+    dy, lazy = op(x, w), da.from_array(x, 2)
+    got = op.backward(dy, lazy, w, wrt="w").compute()
+    np.testing.assert_allclose(got, op.backward(dy, x, w, wrt="w"), 1e-10)
+
+
+def test_a_numpy_array_in_front_does_not_merge_the_blocks_of_a_dask_array(da):
+    op, x = ca.fuse(lambda a, b: ca.softmax(a + b)), normal((6, 8))
+    y = op(x, da.from_array(x, 3))
+    assert y.chunks == ((3, 3), (8,))
+    assert_same_bits(y.compute(), op(x, x))

@@ -6,7 +6,6 @@ along which axes this one can be cut. All that depends on JAX's private names is
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +20,8 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
 from jaxlib.xla_client import HloSharding, OpSharding
 
+from cudnn_act.frameworks.broadcasting import CommonShape
+from cudnn_act.frameworks.jax.types import sharded_like
 from cudnn_act.support.sizes import Shape
 
 #: Takes XLA's execution context, the list of output buffers, and then each input buffer.
@@ -36,27 +37,19 @@ def register(primitive: Primitive, rule: Callable[..., Any]) -> None:
     prim_requires_devices_during_lowering.add(primitive)  # custom_partitioning needs them
 
 
-def lower(
-    context: Any, operands: Sequence[Any], callback: Callback, common: Sequence[int | None] | None
-) -> Any:
-    """Emit a call of ``callback``, which must take buffers of any shape.
-
-    It is elementwise if ``common`` is None. Otherwise that is the call's ``common_shape``.
-    """
-    if _may_be_split(context, common is None):
-        emit = _by_index(context, callback)
-        function = (
-            _partitioned(context, emit) if common is None else _by_rows(context, emit, common)
-        )
+def lower(context: Any, operands: Sequence[Any], callback: Callback, common: CommonShape) -> Any:
+    """Emit a call of ``callback``, which must take buffers of any shape."""
+    if _may_be_split(context, common):
+        function = _partitioned(context, _by_index(context, callback), common)
         context = _with_devices(context)
     else:
         function = buffer_callback(callback, context.avals_out)
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 
-def _may_be_split(context: Any, is_elementwise: bool) -> bool:
+def _may_be_split(context: Any, common: CommonShape) -> bool:
     """Whether XLA has yet to divide the call between devices."""
-    if is_elementwise and context.avals_out[0].size <= 1:
+    if None not in common and all(result.size <= 1 for result in context.avals_out):
         return False
     axes = context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):  # inside shard_map, which may leave axes to XLA
@@ -106,70 +99,36 @@ def _by_index(context: Any, callback: Callback) -> Callable[..., Any]:
     return emit
 
 
-def _partitioned(context: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
-    """The call as a function that XLA can divide in any way.
+def _partitioned(context: Any, emit: Callable[..., Any], common: CommonShape) -> Callable[..., Any]:
+    """The call as a function that XLA can divide along every axis that may be cut.
 
-    Every operand is broadcast to the results' shape, so that one sharding fits them all. A shard
-    then takes only the first element along each axis that was broadcast. XLA cancels that slice
-    against the broadcast, so the large array is never made.
+    Operands and results are broadcast along those axes, so that one sharding fits them all. A
+    shard then takes only the first element along each axis that was broadcast. XLA cancels that
+    slice against the broadcast, so the large array is never made.
     """
-    results, shape = context.avals_out, context.avals_out[0].shape
-    padded = [(1,) * (len(shape) - operand.ndim) + operand.shape for operand in context.avals_in]
-    slices = [tuple(slice(1 if size == 1 else None) for size in sizes) for sizes in padded]
-
-    def on_shard(*arrays: Any) -> Any:
-        own = [array[index] for array, index in zip(arrays, slices, strict=True)]
-        return emit([arrays[0].shape] * len(results), own)
-
-    def partition(mesh: Any, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        sharding = outputs[0].sharding
-        return mesh, on_shard, (sharding,) * len(outputs), (sharding,) * len(operands)
-
-    def propagate(mesh: Any, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        """Takes the place of ``sharding_rule`` under GSPMD, XLA's older partitioner."""
-        shardings = [operand.sharding for operand in operands if operand.sharding is not None]
-        return (min(shardings, key=lambda each: each.is_fully_replicated),) * len(outputs)
-
-    call: Any = custom_partitioning(lambda *arrays: emit([shape] * len(results), arrays))
-    rule = " -> ".join(", ".join(["..."] * len(side)) for side in (padded, results))
-    call.def_partition(partition, propagate, decode_shardings=False, sharding_rule=rule)
-    sharding = results[0].sharding if results[0].sharding.mesh.explicit_axes else None
-    expand = functools.partial(jnp.broadcast_to, shape=shape, out_sharding=sharding)
-
-    def function(*arrays: Any) -> Any:
-        found = call(*map(expand, arrays))
-        return jax.sharding.reshard(found, sharding) if sharding else found
-
-    return function
-
-
-def _by_rows(
-    context: Any, emit: Callable[..., Any], common: Sequence[int | None]
-) -> Callable[..., Any]:
-    """``_partitioned`` for a call that reduces. Only the axes that can be cut are broadcast."""
     rank, given, wanted = len(common), context.avals_in, context.avals_out
     whole = [axis for axis, size in enumerate(common) if size is None]
+    # Under an explicit mesh, the type of the largest result says how the work is divided.
+    largest = max(wanted, key=lambda result: (result.ndim, result.size))
+    stated = largest.sharding if largest.sharding.mesh.explicit_axes else None
 
-    def spread(shape: Shape, sizes: Sequence[int | None]) -> Shape:
+    def spread(shape: Shape, sizes: CommonShape) -> Shape:
+        """``shape`` at the call's rank, with ``sizes`` along the axes that may be cut."""
         padded = (1,) * (rank - len(shape)) + shape
         return tuple(own if a in whole else sizes[a] or 0 for a, own in enumerate(padded))
 
-    def narrowed(array: Any, shape: Shape) -> Any:
-        """Undo ``spread``."""
-        return array[(*[0] * (rank - len(shape)), *(slice(1 if n == 1 else None) for n in shape))]
+    def narrowed(array: Any, like: Any) -> Any:
+        """Undo ``spread``, for the whole or for a shard of an array of the type ``like``."""
+        own = (slice(1 if size == 1 else None) for size in like.shape)
+        return array[(*[0] * (rank - like.ndim), *own)]
 
     def on_shard(*arrays: Any) -> Any:
         shapes = [spread(each.shape, arrays[0].shape) for each in wanted]
         own = [
-            tuple(
-                1 if n == 1 else size
-                for n, size in zip(each.shape, shape[rank - each.ndim :], strict=True)
-            )
+            tuple(1 if n == 1 else shape[axis] for axis, n in enumerate(each.shape, -each.ndim))
             for each, shape in zip(wanted, shapes, strict=True)
         ]
-        found = emit(
-            own, [narrowed(array, each.shape) for array, each in zip(arrays, given, strict=True)]
-        )
+        found = emit(own, list(map(narrowed, arrays, given)))
         return tuple(map(jnp.broadcast_to, found, shapes))
 
     def without_a_mesh(*arrays: Any) -> Any:
@@ -182,12 +141,16 @@ def _by_rows(
         return mesh, without_a_mesh, (sharding,) * len(outputs), (sharding,) * len(operands)
 
     def propagate(mesh: Any, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """Takes the place of ``sharding_rule`` under GSPMD, XLA's older partitioner."""
         shardings = [
             _unsharded_along(o.sharding, rank, whole) for o in operands if o.sharding is not None
         ]
         return (min(shardings, key=lambda each: each.is_fully_replicated),) * len(outputs)
 
-    call: Any = custom_partitioning(lambda *arrays: on_shard(*arrays))
+    # JAX only takes the results' types from this function. What runs is ``on_shard``.
+    spread_shapes = [spread(each.shape, common) for each in wanted]
+    call: Any = custom_partitioning(lambda *arrays: emit(spread_shapes, arrays))
+    # In the rule, axes with the same name are sharded alike. Each whole axis has its own name.
     factors = [
         " ".join(f"whole{n}_{a}" if a in whole else f"cut{a}" for a in range(rank))
         for n in range(len(given) + len(wanted))
@@ -195,9 +158,14 @@ def _by_rows(
     rule = f"{', '.join(factors[: len(given)])} -> {', '.join(factors[len(given) :])}"
     call.def_partition(partition, propagate, decode_shardings=False, sharding_rule=rule)
 
+    def expanded(array: Any) -> Any:
+        if stated:  # this gathers any whole axis, which a broadcast cannot do
+            array = jax.sharding.reshard(array, sharded_like(largest, array.shape))
+        return jnp.broadcast_to(array, spread(array.shape, common), out_sharding=stated)
+
     def function(*arrays: Any) -> Any:
-        found = call(*(jnp.broadcast_to(array, spread(array.shape, common)) for array in arrays))
-        return [narrowed(array, each.shape) for array, each in zip(found, wanted, strict=True)]
+        results = list(map(narrowed, call(*map(expanded, arrays)), wanted))
+        return jax.sharding.reshard(results, [r.sharding for r in wanted]) if stated else results
 
     return function
 
@@ -205,7 +173,7 @@ def _by_rows(
 def _unsharded_along(sharding: Any, rank: int, axes: Sequence[int]) -> Any:
     """The same sharding, but with a copy for each device that had a part of one of these axes."""
     tiled = sharding._to_xla_hlo_sharding(rank)
-    if not tiled.is_tiled():
+    if not (axes and tiled.is_tiled()):
         return sharding
     tiles = np.reshape(tiled.tile_assignment_devices(), tiled.tile_assignment_dimensions())
     kept = [1 if axis in axes else size for axis, size in enumerate(tiles.shape)]

@@ -80,26 +80,21 @@ def _at_once(*given: object, call: _Parameter) -> list[object]:
     return list(call.run(call.fill(arrays)))
 
 
-def _abstract(*arrays: object, call: _Parameter) -> list[Any]:
+def _abstract(*arrays: Any, call: _Parameter) -> list[Any]:
     trace, shapes, _ = call.operation.infer(JAX.abstracted(call.fill(arrays)))
     for dtype in trace.dtypes:
         if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
             raise TypeError(f"{call} gives {dtype}, for which JAX needs jax_enable_x64")
-    results = result_types(call.operation.name, shapes, arrays, _uncut(call, arrays))
+    results = result_types(call.operation.name, shapes, arrays, common_shape(trace, arrays))
     return [
         each.update(dtype=dtype.numpy) for each, dtype in zip(results, trace.dtypes, strict=True)
     ]
 
 
-def _uncut(call: _Parameter, arrays: Sequence[Any]) -> list[int | None] | None:
-    """``common_shape`` for a call that reduces, and None for any other."""
-    trace = JAX.trace(call.operation, call.fill(arrays))
-    return common_shape([a.shape for a in arrays], trace.whole_axes) if trace.reduces else None
-
-
 def _lower(context: Any, *operands: Any, call: _Parameter) -> Any:
+    trace = JAX.trace(call.operation, call.fill(context.avals_in))
     callback = functools.partial(_run, call)
-    return lowering.lower(context, operands, callback, _uncut(call, context.avals_in))
+    return lowering.lower(context, operands, callback, common_shape(trace, context.avals_in))
 
 
 def _run(call: _Parameter, context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
@@ -130,7 +125,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: _Parameter) -> lis
     given = [a.aval if flag else jnp.asarray(a) for a, flag in zip(arrays, linear, strict=True)]
     pullback = pullback_of(JAX, call.operation, call.fill(given), kept, positions)
     # A reduction's transpose spreads over its operand's shape, which some array has to tell it.
-    needs_shapes = _uncut(call, given) is not None and not call.is_tangent
+    needs_shapes = not call.is_tangent and JAX.trace(call.operation, call.fill(given)).reduces
     blank: Any = ad.zeros_like_aval if needs_shapes else JAX.blank
     known = [blank(a) if flag else a for a, flag in zip(given, linear, strict=True)]
     dys = tuple(jnp.asarray(cotangents[n]) for n in kept)

@@ -15,7 +15,7 @@ import jax
 from jax import numpy as jnp
 
 from cudnn_act.calls.arguments import Abstract
-from cudnn_act.frameworks.broadcasting import Framework
+from cudnn_act.frameworks.broadcasting import CommonShape, Framework
 from cudnn_act.support import dtypes
 from cudnn_act.support.sizes import Shape
 
@@ -55,29 +55,29 @@ def varying_alike(arrays: Sequence[Any]) -> list[Any]:
 
 
 def result_types(
-    name: str, shapes: Sequence[Shape], operands: Sequence[Any], common: Sequence[int | None] | None
+    name: str, shapes: Sequence[Shape], operands: Sequence[Any], common: CommonShape
 ) -> list[Any]:
     """The types, apart from their dtypes, that JAX gives results of operands of these types.
 
-    JAX is asked by tracing one of its own ops, so that both accept the same shardings. For a call
-    that reduces, no result is sharded along an axis for which ``common`` has None.
+    JAX is asked by tracing one of its own ops, so that both accept the same shardings. No result
+    is sharded along an axis that must stay whole.
     """
     if all(operand.sharding.mesh.empty for operand in operands):
         return [jax.core.ShapedArray(shape, jnp.float32) for shape in shapes]
-    whole = [axis for axis, size in enumerate(common or (), -len(common or ())) if size is None]
+    whole = [axis for axis, size in enumerate(common, -len(common)) if size is None]
     try:
         found = jax.make_jaxpr(functools.partial(_elementwise, whole))(*operands).out_avals[0]
     except Exception as error:  # the class of a sharding error is private
         error.add_note(f"The operands are those of {name}: {', '.join(map(str, operands))}.")
         raise
-    if common is None:
-        return [found] * len(shapes)
-    types, spec = [], found.sharding.spec
-    for shape in shapes:
-        own = [None if size == 1 else spec[a] for a, size in enumerate(shape, -len(shape))]
-        sharding = found.sharding.update(spec=spec.update(partitions=own))
-        types.append(found.update(shape=shape, sharding=sharding))
-    return types
+    return [found.update(shape=shape, sharding=sharded_like(found, shape)) for shape in shapes]
+
+
+def sharded_like(like: Any, shape: Shape) -> Any:
+    """The sharding of the type ``like``, along the axes where ``shape`` has the same length."""
+    spec = like.sharding.spec
+    own = [spec[a] if size == like.shape[a] else None for a, size in enumerate(shape, -len(shape))]
+    return like.sharding.update(spec=spec.update(partitions=own))
 
 
 def as_gradient(array: Any, like: Any) -> Any:
