@@ -7,14 +7,14 @@ broadcast axes. Each further set of axes takes one more pass.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from cudnn_act.arrays.base import Spec
 from cudnn_act.backends.layout import Layout, Operand, collapse
 from cudnn_act.calls import cudnn
 from cudnn_act.calls.call import Call, check_number_as_dy, dense_like
-from cudnn_act.calls.passes import Pass
+from cudnn_act.calls.passes import plan_pass
 from cudnn_act.calls.reducing import Goal, plan_reducing
 from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.calls.trace import Gradients
@@ -35,7 +35,9 @@ class _Term(NamedTuple):
     leaf: int
     #: By the number of each piece, the leaves that read it.
     pieces: dict[int, tuple[int, ...]]
+    #: For each axis, whether the array is broadcast along it, so that its gradient is summed.
     summed: tuple[bool, ...]
+    #: The array that the term is written to, once ``_placed`` has chosen one.
     slot: int = -1
 
 
@@ -56,12 +58,11 @@ def plan_backward(call: Call) -> Recipe:
     }
     others = [call.specs[slot] for slot in (*dys.values(), *call.floats)]
     targets = [given.get(a) or call.allocate(_gradient_for(call.arrays[a], others)) for a in arrays]
-    choice, commands = cudnn.plan(call, targets[0], dys.get(0), y)
-    if call.trace.reduces:
-        commands = _through_reductions(call, choice.name, gradients, arrays, targets)
-    elif choice.name != "cudnn":
-        commands = _Passes(call, choice.name, gradients).plan(arrays, targets)
-    return call.recipe(choice, targets, commands, call.request.several)
+    commands = cudnn.plan(call, targets[0], dys.get(0), y)
+    if call.choice.name != "cudnn":
+        plan = _through_reductions if call.trace.reduces else _elementwise
+        commands = plan(call, gradients, arrays, targets)
+    return call.recipe(targets, commands, call.request.several)
 
 
 def _accept_dy(call: Call, n: int, dy: Spec) -> int:
@@ -93,42 +94,17 @@ def wanted_arrays(op: str, floats: Mapping[str, int], wrt: Sequence[str | None])
     return [floats[name or next(iter(floats))] for name in wrt]
 
 
-class _Passes:
-    def __init__(self, call: Call, backend: str, gradients: Gradients) -> None:
-        self._call = call
-        self._backend = backend
-        self._gradients = gradients
+def _elementwise(
+    call: Call, gradients: Gradients, arrays: Sequence[int], targets: Sequence[int]
+) -> list[Command]:
+    """One pass for each set of summed axes. The last also writes the full-size gradients."""
+    found = [[] if 0 in call.shape else _terms(call, gradients, a, call.shape) for a in arrays]
+    patterns = sorted({term.summed for terms in found for term in terms if any(term.summed)})
 
-    def plan(self, arrays: Sequence[int], targets: Sequence[int]) -> list[Command]:
-        call = self._call
-        found = [
-            [] if 0 in call.shape else _terms(call, self._gradients, array, call.shape)
-            for array in arrays
-        ]
-        patterns = sorted({term.summed for terms in found for term in terms if any(term.summed)})
-        placed: list[_Term] = []
-        finish: list[Command] = []
-        for terms, target in zip(found, targets, strict=True):
-            shape = call.specs[target].shape
-            if len(terms) == 1 and self._can_write(terms[0], shape, len(patterns)):
-                placed.append(terms[0]._replace(slot=target))
-            elif 0 not in shape:
-                pieces = [call.scratch(shape) for _ in terms]
-                placed += [t._replace(slot=slot) for t, slot in zip(terms, pieces, strict=True)]
-                finish.append(_adding_terms(call, self._backend, pieces, target))
-
-        # Full-size gradients go last, because they may overwrite what the other passes read.
-        full = [term for term in placed if not any(term.summed)]
-        groups = [[term for term in placed if term.summed == pattern] for pattern in patterns]
-        commands = [command for group in groups[:-1] for command in self._pass([], group)]
-        if placed:
-            commands += self._pass(full, groups[-1] if groups else [])
-        return commands + finish
-
-    def _can_write(self, term: _Term, shape: Shape, passes: int) -> bool:
+    def can_write(term: _Term, shape: Shape) -> bool:
         """Whether a term may go straight to ``out``, which could be any input of its shape."""
-        call, summed = self._call, any(term.summed)
-        if summed and (passes > 1 or call.request.blend is not None):
+        summed = any(term.summed)
+        if summed and (len(patterns) > 1 or call.request.blend is not None):
             return False  # only a last, plain pass can blend
         return all(
             splits(call.leaves, leaf) == splits(call.leaves, term.leaf)
@@ -137,45 +113,46 @@ class _Passes:
             if call.arrays[call.leaves[leaf].array].shape == shape
         )
 
-    def _pass(self, full: list[_Term], summed: list[_Term]) -> list[Command]:
-        call = self._call
+    def one_pass(full: list[_Term], summed: list[_Term]) -> list[Command]:
         groups = tuple(leaves for term in full + summed for leaves in term.pieces.values())
-        lowered = self._gradients.lowered(groups)
+        lowered = gradients.lowered(groups)
         outputs, sums = (
             tuple(call.operand(term.leaf, term.slot, n) for term in terms for n in term.pieces)
             for terms in (full, summed)
         )
-        layout = Layout(call.shape, tuple(map(call.operand, lowered.leaves)), outputs, sums)
-        return Pass(call, self._backend).plan(lowered, layout)
+        inputs = tuple(map(call.operand, lowered.leaves))
+        return plan_pass(call, lowered, Layout(call.shape, inputs, outputs, sums))
+
+    placed, finish = _placed(call, found, targets, can_write)
+    # Full-size gradients go last, because they may overwrite what the other passes read.
+    full = [term for term in placed if not any(term.summed)]
+    groups = [[term for term in placed if term.summed == pattern] for pattern in patterns]
+    commands = [command for group in groups[:-1] for command in one_pass([], group)]
+    if placed:
+        commands += one_pass(full, groups[-1] if groups else [])
+    return commands + finish
 
 
 def _through_reductions(
-    call: Call, backend: str, gradients: Gradients, arrays: Sequence[int], targets: Sequence[int]
+    call: Call, gradients: Gradients, arrays: Sequence[int], targets: Sequence[int]
 ) -> list[Command]:
     """For a formula that reduces, the sums over broadcast axes are reductions like the others."""
-    groups: list[tuple[int, ...]] = []
-    goals: list[Goal] = []
-    finish: list[Command] = []
     # Its gradients have added leaves to the graph: each dy, and further reductions.
     call.shapes = Shapes(call.trace.graph.leaves, [spec.shape for spec in call.specs], checked=0)
-    for array, target in zip(arrays, targets, strict=True):
-        if 0 in (shape := call.specs[target].shape):
-            continue
-        terms = _terms(call, gradients, array, None)
-        slots = [target] if len(terms) == 1 else [call.scratch(shape) for _ in terms]
-        if len(terms) != 1:
-            finish.append(_adding_terms(call, backend, slots, target))
-        for term, slot in zip(terms, slots, strict=True):
-            spec = call.specs[slot]
-            for piece, leaves in term.pieces.items():
-                walk = call.shapes.walk(term.leaf, Walk(spec.shape, spec.strides), piece)
-                kept = tuple(
-                    1 if gone else n for n, gone in zip(walk.shape, term.summed, strict=True)
-                )
-                groups.append(leaves)
-                goals.append(Goal(kept, Operand(slot, spec.dtype, *walk[1:])))
+    found = [[] if 0 in call.arrays[a].shape else _terms(call, gradients, a, None) for a in arrays]
+    # Any term may go straight to `out`, because `plan_reducing` itself guards the inputs.
+    placed, finish = _placed(call, found, targets, lambda term, shape: True)
+    groups: list[tuple[int, ...]] = []
+    goals: list[Goal] = []
+    for term in placed:
+        spec = call.specs[term.slot]
+        for piece, leaves in term.pieces.items():
+            walk = call.shapes.walk(term.leaf, Walk(spec.shape, spec.strides), piece)
+            kept = tuple(1 if gone else n for n, gone in zip(walk.shape, term.summed, strict=True))
+            groups.append(leaves)
+            goals.append(Goal(kept, Operand(term.slot, spec.dtype, walk.strides, walk.offset)))
     lowered = gradients.lowered(tuple(groups), tuple(spanned(goal.shape) for goal in goals))
-    return plan_reducing(call, backend, lowered, goals) + finish
+    return plan_reducing(call, lowered, goals) + finish
 
 
 def _terms(call: Call, gradients: Gradients, array: int, shape: Shape | None) -> list[_Term]:
@@ -196,7 +173,26 @@ def _terms(call: Call, gradients: Gradients, array: int, shape: Shape | None) ->
     return [term for _, term in terms]
 
 
-def _adding_terms(call: Call, backend: str, slots: Sequence[int], target: int) -> Command:
-    """With no terms, this fills the target with zeros."""
-    layout = Layout(call.specs[target].shape, tuple(map(call.whole, slots)), (call.whole(target),))
-    return call.generated(backend, adding(call.precision, len(slots), 1), collapse(layout))
+def _placed(
+    call: Call,
+    found: Sequence[list[_Term]],
+    targets: Sequence[int],
+    can_write: Callable[[_Term, Shape], bool],
+) -> tuple[list[_Term], list[Command]]:
+    """The terms ``found`` for each target with their slots, and the commands to run after them.
+
+    A gradient's only term goes straight to its target, if it ``can_write`` there. Other terms go
+    to scratch arrays, and a command adds them up. With no terms, that fills the target with zeros.
+    """
+    placed: list[_Term] = []
+    finish: list[Command] = []
+    for terms, target in zip(found, targets, strict=True):
+        shape = call.specs[target].shape
+        if len(terms) == 1 and can_write(terms[0], shape):
+            placed.append(terms[0]._replace(slot=target))
+        elif 0 not in shape:
+            slots = [call.scratch(shape) for _ in terms]
+            placed += [term._replace(slot=slot) for term, slot in zip(terms, slots, strict=True)]
+            layout = Layout(shape, tuple(map(call.whole, slots)), (call.whole(target),))
+            finish.append(call.generated(adding(call.precision, len(slots), 1), collapse(layout)))
+    return placed, finish

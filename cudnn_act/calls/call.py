@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudnn_act.arrays import numpy_arrays
 from cudnn_act.arrays.base import Spec, c_strides
-from cudnn_act.backends.base import Task
+from cudnn_act.backends.base import Backend, Task
 from cudnn_act.backends.layout import Layout, Operand, collapse, is_contiguous
 from cudnn_act.calls import dispatch
 from cudnn_act.calls.arguments import NUMBER_AS_DY, Description
@@ -53,6 +53,9 @@ class Call:
 
     ``described`` has the formula's arguments, and then each ``dy``, ``y`` and ``out``.
     """
+
+    #: Which backend runs the call, and why. ``cudnn.plan`` sets it.
+    choice: dispatch.Choice
 
     def __init__(
         self,
@@ -105,6 +108,10 @@ class Call:
         self.shape = shapes[0]
         self.results = list(map(functools.partial(dense_like, model), shapes, trace.dtypes))
 
+    @functools.cached_property
+    def backend(self) -> Backend:
+        return dispatch.backend(self.choice.name)
+
     def per_result(self, name: str, given: list[Spec | None]) -> list[Spec | None]:
         """Check that ``out`` or ``dy`` has the form of what the formula returns."""
         count, formula = len(self.results), self.definition.name
@@ -143,6 +150,13 @@ class Call:
         strides = c_strides(shape, dtype.size)
         return self.allocate(self.results[0]._replace(dtype=dtype, shape=shape, strides=strides))
 
+    def temporary(self, shape: Shape, dtype: DType | None = None) -> Operand:
+        """A new ``scratch`` array as an operand, which is broadcast along its axes of length 1."""
+        slot = self.scratch(shape, dtype)
+        spec = self.specs[slot]
+        steps = zip(shape, spec.strides, strict=True)
+        return Operand(slot, spec.dtype, tuple(0 if size == 1 else step for size, step in steps))
+
     def operand(self, leaf: int, slot: int | None = None, piece: int | None = None) -> Operand:
         """How ``leaf`` walks its own array, or the one in ``slot``, over the result's shape."""
         slot = self.trace.graph.leaves[leaf].array if slot is None else slot
@@ -161,9 +175,7 @@ class Call:
         shape = self.arrays[self.leaves[leaf].array].shape
         return Walk(shape, c_strides(shape, 1))
 
-    def hoist(
-        self, backend: str, lowered: Lowered, layout: Layout
-    ) -> tuple[list[Command], Lowered, Layout]:
+    def hoist(self, lowered: Lowered, layout: Layout) -> tuple[list[Command], Lowered, Layout]:
         """Split off the work that depends only on broadcast operands, such as ``1 / sqrt(var)``.
 
         Gives the commands that do it once per value, and the program and layout that remain.
@@ -178,39 +190,40 @@ class Call:
             shape = tuple(layout.shape[a] if mask >> a & 1 else 1 for a in axes)
             outputs = tuple(self.whole(self.scratch(shape)) for _ in program.outputs)
             small = collapse(Layout(shape, tuple(operands[n] for n in inputs), outputs))
-            commands.append(self.generated(backend, lowered._replace(program=program), small))
+            commands.append(self.generated(lowered._replace(program=program), small))
             spread = Walk(shape, outputs[0].strides).broadcast_to(layout.shape).strides
             operands += [output._replace(strides=spread) for output in outputs]
         rest = layout._replace(inputs=tuple(operands[n] for n in main.inputs))
         return commands, lowered._replace(program=main.program), rest
 
-    def generated(self, backend: str, lowered: Lowered, layout: Layout, parts: int = 1) -> Command:
-        threads, compensated = self.model.library.threads, self.trace.reduces and bool(layout.sums)
+    def generated(
+        self, lowered: Lowered, layout: Layout, parts: int = 1, *, compensated: bool = False
+    ) -> Command:
+        """A launch of a generated kernel. ``Task`` says what ``parts`` and ``compensated`` mean."""
+        threads, compensated = self.model.library.threads, compensated and bool(layout.sums)
         task = Task(lowered.program, layout, parts, threads, None, compensated)
-        return Command(dispatch.backend(backend), task, lowered.scalars.pack)
+        return Command(self.backend, task, lowered.scalars.pack)
 
-    def copy(self, backend: str, shape: Shape, source: Operand, target: Operand) -> Command:
+    def copy(self, shape: Shape, source: Operand, target: Operand) -> Command:
         """Copy an array. Floats may change their dtype on the way."""
         kind = Kind.REAL if source.dtype.is_float else Kind.BITS
         if kind is Kind.BITS:
             source, target = (each._replace(dtype=DType.UINT8) for each in (source, target))
         layout = collapse(Layout(shape, (source,), (target,)))
-        return self.generated(backend, adding(self.precision, 1, 1, kind), layout)
+        return self.generated(adding(self.precision, 1, 1, kind), layout)
 
-    def recipe(
-        self, choice: dispatch.Choice, results: list[int], commands: list[Command], is_tuple: bool
-    ) -> Recipe:
+    def recipe(self, results: list[int], commands: list[Command], is_tuple: bool) -> Recipe:
         if self.request.blend is not None and self.specs[results[0]].dtype.is_quantized:
             raise TypeError(
                 f"blend= needs a float result, but that of {self.definition.name} is not"
             )
-        if self.request.blend is not None and choice.name != "cudnn":
+        if self.request.blend is not None and self.choice.name != "cudnn":
             commands = [self._blending(command, results) for command in commands]
         packers = [command.scalars for command in commands]
         if 0 in self.shape or not commands:
             packers.append(self.trace.forward.scalars.pack)
         return Recipe(
-            self.device, choice, self.specs, self.names, results, commands, packers, is_tuple
+            self.device, self.choice, self.specs, self.names, results, commands, packers, is_tuple
         )
 
     def _blending(self, command: Command, results: Sequence[int]) -> Command:

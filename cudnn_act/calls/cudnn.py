@@ -15,10 +15,8 @@ from cudnn_act.support.dtypes import DType
 _X = 0  # the slot of an activation's input
 
 
-def plan(
-    call: Call, target: int, dy: int | None = None, y: int | None = None
-) -> tuple[dispatch.Choice, list[Command]]:
-    """Choose the backend for a result or a gradient. If it is cuDNN, give its commands too."""
+def plan(call: Call, target: int, dy: int | None = None, y: int | None = None) -> list[Command]:
+    """Choose the call's backend, for a result or a gradient. If it is cuDNN, give its commands."""
     native, named = call.definition.native, call.request.backend
     if native and native.from_result:
         y = _X
@@ -39,19 +37,19 @@ def plan(
         alpha = call.request.alpha
         return None if alpha is None else _against_elu(alpha, call.arrays[_X].dtype, bool(named))
 
-    choice = dispatch.choose(call.device, named, refusal, dry=call.request.dry)
-    if choice.name != "cudnn":
-        return choice, []
+    call.choice = dispatch.choose(call.device, named, refusal, dry=call.request.dry)
+    if call.choice.name != "cudnn":
+        return []
     blends = call.request.blend is not None
     if dy is None:
-        return choice, [_command(call, layout(_X), blends)]
+        return [_command(call, layout(_X), blends)]
     if 0 in call.shape:
-        return choice, []
+        return []
     first = []
     if y is None:
         y = call.allocate(call.results[0])
         first = [_command(call, layout(_X, output=y), blends=False)]
-    return choice, [*first, _command(call, layout(y, dy, _X), blends)]
+    return [*first, _command(call, layout(y, dy, _X), blends)]
 
 
 def deciding_alpha(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from cudnn_act.backends.layout import Layout, collapse
+from cudnn_act.backends.layout import Layout
 from cudnn_act.calls import cudnn
 from cudnn_act.calls.call import Call, dense_like
+from cudnn_act.calls.passes import plan_pass
 from cudnn_act.calls.reducing import Goal, plan_reducing
 from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.formula.channels import splits
@@ -20,23 +21,21 @@ def plan_forward(call: Call) -> Recipe:
         if out
     }
     targets = [given[n] if n in given else call.allocate(r) for n, r in enumerate(call.results)]
-    choice, commands = cudnn.plan(call, targets[0])
+    commands = cudnn.plan(call, targets[0])
     if call.trace.reduces:
         goals = [Goal(call.specs[slot].shape, call.whole(slot)) for slot in targets]
-        commands = plan_reducing(call, choice.name, call.trace.forward, goals)
-        return call.recipe(choice, targets, commands, is_tuple)
-    if choice.name != "cudnn":
+        return call.recipe(targets, plan_reducing(call, call.trace.forward, goals), is_tuple)
+    if call.choice.name != "cudnn":
         lowered = call.trace.forward
-        copies, commands = _set_aside(call, choice.name) if given else ({}, [])
+        copies, commands = _set_aside(call) if given else ({}, [])
         inputs = (call.operand(n, copies.get(call.leaves[n].array)) for n in lowered.leaves)
-        layout = collapse(Layout(call.shape, tuple(inputs), tuple(map(call.whole, targets))))
-        ahead, lowered, layout = call.hoist(choice.name, lowered, layout)
-        commands += [*ahead, call.generated(choice.name, lowered, layout)]
+        layout = Layout(call.shape, tuple(inputs), tuple(map(call.whole, targets)))
+        commands += plan_pass(call, lowered, layout)
     runs = call.request.dry or 0 not in call.shape
-    return call.recipe(choice, targets, commands if runs else [], is_tuple)
+    return call.recipe(targets, commands if runs else [], is_tuple)
 
 
-def _set_aside(call: Call, backend: str) -> tuple[dict[int, int], list[Command]]:
+def _set_aside(call: Call) -> tuple[dict[int, int], list[Command]]:
     """Copy each input that a call in place could overwrite before it has been read.
 
     That needs a packed array with the result's shape, so one of two columns whose halves broadcast
@@ -50,5 +49,5 @@ def _set_aside(call: Call, backend: str) -> tuple[dict[int, int], list[Command]]
         if splits(call.leaves, leaf) and spec.shape == call.shape and array not in copies:
             copies[array] = call.allocate(dense_like(call.results[0], spec.shape, spec.dtype))
             source, copy = call.whole(array), call.whole(copies[array])
-            commands.append(call.copy(backend, spec.shape, source, copy))
+            commands.append(call.copy(spec.shape, source, copy))
     return copies, commands

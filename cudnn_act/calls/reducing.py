@@ -18,9 +18,8 @@ from typing import NamedTuple, TypeVar
 
 from cudnn_act.arrays.overlap import same_elements
 from cudnn_act.backends.layout import Layout, Operand, is_contiguous
-from cudnn_act.calls import dispatch
 from cudnn_act.calls.call import Call, dense_like
-from cudnn_act.calls.passes import Pass
+from cudnn_act.calls.passes import plan_pass
 from cudnn_act.calls.rows import RowPass
 from cudnn_act.calls.runner import Command
 from cudnn_act.calls.trace import MAX_ARRAYS
@@ -67,13 +66,11 @@ class _Extent(NamedTuple):
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
 
 
-def plan_reducing(
-    call: Call, backend: str, lowered: Lowered, goals: Sequence[Goal]
-) -> list[Command]:
+def plan_reducing(call: Call, lowered: Lowered, goals: Sequence[Goal]) -> list[Command]:
     """The commands that fill ``goals``. ``call.shapes`` must know the program's leaves."""
     allocated = len(call.specs)
     if call.request.blend is None:
-        commands = _Planner(call, backend, lowered, goals).plan()
+        commands = _Planner(call, lowered, goals).plan()
         if not _may_overwrite_an_input(call, commands):
             return commands
         del call.specs[allocated:]
@@ -84,9 +81,9 @@ def plan_reducing(
             shape, None if dtype.is_float and call.request.blend is not None else dtype
         )
         detours.append(Goal(shape, call.whole(slot)))
-    commands = _Planner(call, backend, lowered, detours).plan()
+    commands = _Planner(call, lowered, detours).plan()
     return commands + [
-        call.copy(backend, shape, detour.operand, target)
+        call.copy(shape, detour.operand, target)
         for detour, (shape, target) in zip(detours, goals, strict=True)
         if 0 not in shape
     ]
@@ -110,8 +107,8 @@ def _may_overwrite_an_input(call: Call, commands: Sequence[Command]) -> bool:
 
 
 class _Planner:
-    def __init__(self, call: Call, backend: str, lowered: Lowered, goals: Sequence[Goal]) -> None:
-        self._call, self._backend = call, backend
+    def __init__(self, call: Call, lowered: Lowered, goals: Sequence[Goal]) -> None:
+        self._call = call
         program, shapes = lowered.program, call.shapes
         leaves = [*lowered.leaves, *(i.attr for i in program.instructions if i.op in COLLECTIVES)]
         ranks = [len(shape) for shape in (*map(shapes.of_leaf, leaves), *(g.shape for g in goals))]
@@ -192,9 +189,9 @@ class _Planner:
             first, row = next(rows, (ready[0], None))
             op, extent = self._steps[first].op, self._extents[first]
             alike = [n for n in ready if self._extents[n] == extent]
-            if row and extent.length <= dispatch.backend(self._backend).longest_row:
+            if row and extent.length <= self._call.backend.longest_row:
                 whole = self._together(extent, with_sums=True)
-                self._commands += RowPass(self._call, self._backend, row).plan(*whole)
+                self._commands += RowPass(self._call, row).plan(*whole)
             elif row:
                 reductions = [n for n in alike if self._steps[n].op not in ROTATIONS]
                 self._long_rows(reductions[:_MOST_IN_A_PASS], row)
@@ -306,7 +303,7 @@ class _Planner:
     def _long_rows(self, reductions: list[int], row: list[int]) -> None:
         (lowered, inputs), shape = self._part(reductions), self._extents[reductions[0]].shape
         layout = Layout(shape, inputs, tuple(map(self._destination, reductions)))
-        self._commands += RowPass(self._call, self._backend, row).plan(lowered, layout)
+        self._commands += RowPass(self._call, row).plan(lowered, layout)
 
     def _sum(self, sums: list[int]) -> None:
         lowered, inputs = self._part([self._steps[n].args[0] for n in sums])
@@ -356,7 +353,7 @@ class _Planner:
     # Programs and memory
 
     def _run(self, lowered: Lowered, layout: Layout) -> None:
-        self._commands += Pass(self._call, self._backend).plan(lowered, layout)
+        self._commands += plan_pass(self._call, lowered, layout, compensated=True)
 
     def _part(self, values: Sequence[int]) -> tuple[Lowered, tuple[Operand, ...]]:
         """The program that computes these values from what is in memory, and its inputs."""

@@ -7,14 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudnn_act.backends.layout import Layout, Operand, collapse, is_contiguous
-from cudnn_act.calls import dispatch
 from cudnn_act.calls.call import Call
-from cudnn_act.calls.passes import Pass
+from cudnn_act.calls.passes import partial_totals, plan_pass
 from cudnn_act.calls.runner import Command
 from cudnn_act.formula.graph import Across, Graph, Leaf, collective
 from cudnn_act.formula.phases import ROW_BLOCK
 from cudnn_act.formula.precision import Precision
-from cudnn_act.formula.program import Lowered, adding, extract, lower
+from cudnn_act.formula.program import Lowered, extract, lower
 from cudnn_act.support.sizes import Shape, ceil_div
 
 #: A part adds up its rows one after another. With no more than these, little accuracy is lost.
@@ -28,8 +27,8 @@ class RowPass:
     set of the other axes.
     """
 
-    def __init__(self, call: Call, backend: str, row: Sequence[int]) -> None:
-        self._call, self._backend, self._row = call, backend, row
+    def __init__(self, call: Call, row: Sequence[int]) -> None:
+        self._call, self._row = call, row
         self._before: list[Command] = []
         self._after: list[Command] = []
 
@@ -57,17 +56,12 @@ class RowPass:
             *(n if step else 1 for n, step in zip(shape, outer, strict=False)),
             *shape[self._rank :],
         )
-        copy = self._scratch(own, operand)
+        copy = call.temporary(own, operand.dtype)
         if is_read:
-            self._before.append(call.copy(self._backend, own, operand, copy))
+            self._before.append(call.copy(own, operand, copy))
         else:
-            self._after.append(call.copy(self._backend, own, copy, operand))
+            self._after.append(call.copy(own, copy, operand))
         return self._flat(shape, copy, is_read=is_read)
-
-    def _scratch(self, shape: Shape, like: Operand | None = None) -> Operand:
-        whole = self._call.whole(self._call.scratch(shape, like.dtype if like else None))
-        steps = zip(shape, whole.strides, strict=True)
-        return whole._replace(strides=tuple(0 if size == 1 else step for size, step in steps))
 
     def _partial_sums(self, layout: Layout) -> tuple[tuple[Operand, ...], int]:
         """Allocate partial sums, which the kernel fills over the axes that every sum removes.
@@ -78,29 +72,22 @@ class RowPass:
         kept = tuple(layout.shape[a] if any(o.strides[a] for o in layout.sums) else 1 for a in axes)
         groups, width = map(math.prod, _cut(kept, self._rank))
         rows = layout.size // (groups * width)
-        wanted = max(dispatch.backend(self._backend).row_parts(groups, rows, width), 1)
+        wanted = max(call.backend.row_parts(groups, rows, width), 1)
         parts = ceil_div(rows, min(ceil_div(rows, wanted), _MOST_ROWS_IN_A_PART))
-        partial = [self._scratch((parts, *kept)) for _ in layout.sums]
-        patterns = [tuple(not step for step in total.strides) for total in layout.sums]
-        for pattern in dict.fromkeys(patterns):
-            chosen = [n for n, own in enumerate(patterns) if own == pattern]
-            inputs = tuple(partial[n] for n in chosen)
-            totals = tuple(_along(layout.sums[n], lambda strides: (0, *strides)) for n in chosen)
-            last = Layout((parts, *kept), inputs, (), totals)
-            if last.kept == last.size:
-                last = last._replace(outputs=totals, sums=())
-            program = adding(call.precision, 1, len(chosen))
-            self._after += Pass(call, self._backend).plan(program, last)
+        totals = [_along(total, lambda strides: (0, *strides)) for total in layout.sums]
+        partial, additions = partial_totals(call, (parts, *kept), totals)
+        for add, last in additions:  # there may be enough parts to be worth splitting again
+            self._after += plan_pass(call, add, last, compensated=True)
         return tuple(_along(each, lambda strides: strides[1:]) for each in partial), parts
 
     def _kernels(self, lowered: Lowered, layout: Layout, parts: int = 1) -> list[Command]:
         """A row that is too long for one kernel may only be reduced, block by block."""
         *outer, width = layout.shape
-        if width <= dispatch.backend(self._backend).longest_row:
-            return [self._call.generated(self._backend, lowered, _collapsed(layout), parts)]
+        if width <= self._call.backend.longest_row:
+            return [self._call.generated(lowered, _collapsed(layout), parts, compensated=True)]
         blocks, rest = width // ROW_BLOCK, width % ROW_BLOCK
         shape = (*outer, ceil_div(width, ROW_BLOCK))
-        totals = tuple(self._scratch(shape) for _ in layout.outputs)
+        totals = tuple(self._call.temporary(shape) for _ in layout.outputs)
         whole = Layout(
             (*outer, blocks, ROW_BLOCK),
             tuple(_along(o, lambda s: (*s[:-1], s[-1] * ROW_BLOCK, s[-1])) for o in layout.inputs),
