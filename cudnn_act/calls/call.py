@@ -164,7 +164,8 @@ class Call:
         walk = Walk(spec.shape, spec.strides)
         if leaf < len(self.leaves):
             walk = self.shapes.walk(leaf, walk, piece)
-        return Operand(slot, spec.dtype, *walk.broadcast_to(self.shape)[1:])
+        walk = walk.broadcast_to(self.shape)
+        return Operand(slot, spec.dtype, walk.strides, walk.offset)
 
     def whole(self, slot: int) -> Operand:
         spec = self.specs[slot]

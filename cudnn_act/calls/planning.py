@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cudnn_act.arrays.base import Spec
-from cudnn_act.calls.arguments import Arguments
+from cudnn_act.calls.arguments import Arguments, Description
 from cudnn_act.calls.call import Call, Request
 from cudnn_act.calls.definition import Definition
 from cudnn_act.calls.trace import Constant, Selected, Trace, Variant
@@ -16,13 +16,20 @@ from cudnn_act.support.sizes import generalise
 
 T = TypeVar("T")
 
-#: A planner, a request, the numbers that select a variant, and then each argument's description.
-Key: TypeAlias = tuple[Any, ...]
-
 #: Enough for the forward and the backward pass at each of two thousand sequence lengths.
 CAPACITY = 4096
 #: Generalising takes several times as long as planning, so erratic shapes get only so much of it.
 _MOST_GENERALISED = 16
+
+
+class Key(NamedTuple):
+    """All that a plan depends on."""
+
+    planner: Callable[[Call], object]
+    request: Request
+    #: The numbers that select a variant of the formula, such as an axis.
+    selected: Selected
+    described: tuple[Description, ...]
 
 
 class _Selecting(NamedTuple):
@@ -37,17 +44,22 @@ class PlanCache:
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self._traces: Memo[Variant, Trace] = Memo(64)
-        self._plans: Memo[Key, Any] = Memo(CAPACITY)
-        self._families: Memo[Key, _ShapeFamily] = Memo(256)
+        #: By ``Key``, whatever its planner has returned.
+        self._plans: Memo[tuple[object, ...], Any] = Memo(CAPACITY)
+        #: By a key without its arrays' sizes and strides.
+        self._families: Memo[tuple[object, ...], _ShapeFamily] = Memo(256)
 
     def find(self, planner: Callable[[Call], T], request: Request, arguments: Arguments) -> T:
-        key: Key = (planner, request, (), *arguments.described)
-        found = self._plans.get(key) or self._plan(key)
+        selected: Selected = ()
+        described = tuple(arguments.described)
+        # A plain tuple equals the `Key` with the same fields, and is several times quicker to make.
+        key = planner, request, selected, described
+        found = self._plans.get(key) or self._plan(tuple.__new__(Key, key))
         while type(found) is _Selecting:
             numbers = ((slot, arguments.numbers[slot]) for slot in found.slots)
-            selected: Selected = tuple([(slot, Constant(repr(n), n)) for slot, n in numbers])
-            key = (planner, request, key[2] + selected, *key[3:])
-            found = self._plans.get(key) or self._plan(key)
+            selected += tuple([(slot, Constant(repr(n), n)) for slot, n in numbers])
+            key = planner, request, selected, described
+            found = self._plans.get(key) or self._plan(tuple.__new__(Key, key))
         plan: T = found
         return plan
 
@@ -56,14 +68,14 @@ class PlanCache:
         self._families.clear()
 
     def _plan(self, key: Key) -> Any:
-        sizeless: list[object] = []
+        sizeless: list[object] = [key.planner, key.request, key.selected]
         sizes: list[int] = []
-        for part in key:
-            if type(part) is Spec:
-                sizes += part[3] + part[4]
-                sizeless.append((part[:3], len(part[3])))
+        for each in key.described:
+            if type(each) is Spec:
+                sizes += each.shape + each.strides
+                sizeless.append((each.library, each.device, each.dtype, len(each.shape)))
             else:
-                sizeless.append(part)
+                sizeless.append(each)
         family = self._families.get(tuple(sizeless))
         if family is None or (plan := family.repeat(sizes)) is None:
             with BUILDING:
@@ -73,12 +85,11 @@ class PlanCache:
         return self._plans.remember(key, plan)
 
     def _run_planner(self, key: Key) -> object:
-        planner, request, selected, *described = key
         try:
-            call = Call(self._definition, self._trace, request, selected, described)
+            call = Call(self._definition, self._trace, key.request, key.selected, key.described)
         except NeedsConstant as signal:
             return _Selecting(tuple(sorted(signal.slots)))
-        return planner(call)
+        return key.planner(call)
 
     def _trace(self, variant: Variant) -> Trace:
         found = self._traces.get(variant)
@@ -128,4 +139,5 @@ def _with_sizes(key: Key, sizes: list[int]) -> Key:
         shape, strides = (tuple(next(remaining) for _ in spec.shape) for _ in range(2))
         return spec._replace(shape=shape, strides=strides)
 
-    return tuple(resized(part) if type(part) is Spec else part for part in key)
+    described = (resized(each) if type(each) is Spec else each for each in key.described)
+    return key._replace(described=tuple(described))

@@ -250,7 +250,7 @@ class _Method(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), *words("address flags doc"))
 
 
-class Compiled(NamedTuple):
+class Replayer(NamedTuple):
     #: Takes what ``Replays.run`` does, and gives the fingerprint or None.
     key: Callable[..., bytes | None]
     #: Gives the function that follows these recordings.
@@ -258,7 +258,7 @@ class Compiled(NamedTuple):
 
 
 @built_once(None)
-def compiled() -> Compiled | None:
+def compiled() -> Replayer | None:
     """None with a NumPy that has another ABI, or in a GPU's process that cannot run CPU code."""
     try:
         BACKEND.check()
@@ -287,4 +287,4 @@ def compiled() -> Compiled | None:
         method = permanent(_Method(name.encode(), code.addresses[name], _METH_FASTCALL))
         return lambda own: new(ctypes.addressof(method), own, None)
 
-    return Compiled(built_in("key")(None), built_in("repeat"))
+    return Replayer(built_in("key")(None), built_in("repeat"))
