@@ -1,4 +1,11 @@
-"""Definitions that are made from another one: derivatives, packed ops and custom derivatives."""
+"""Definitions that are made from another one: derivatives, packed ops and custom derivatives.
+
+Each holds the original definition, ``of``. Its ``inline`` records the original's formula in the
+current graph, and then builds on those nodes. In the formulas here, J is the original's Jacobian.
+
+Parameter names must be unique, also in a derivative of a derivative. So the name of an added
+parameter includes the number of parameters before it, as in "tangent 2 of x".
+"""
 
 from __future__ import annotations
 
@@ -38,7 +45,7 @@ def _is_float_array(value: object) -> bool:
     return isinstance(value, Value) and bool(value.leaves) and value.kind is Kind.REAL
 
 
-def _rates(
+def _result_tangents(
     of: Definition,
     values: Sequence[object],
     tangents: Sequence[object],
@@ -46,9 +53,11 @@ def _rates(
     *,
     elementwise: bool = False,
 ) -> object:
-    """Forward mode: the tangent of each result, or of those ``kept``, with its shape and dtype.
+    """Forward mode: the tangent of each result, with that result's shape and dtype.
 
-    If it is to be ``elementwise``, each element of a result must depend on one of each argument.
+    ``kept`` has the indices of the results that are wanted, or is None for all. ``elementwise``
+    asks for a derivative at each element, so it refuses a result that needs a whole row of an
+    argument that has a tangent.
     """
     arguments, tag = moving(values, tangents)
     results = results_of(of, returned := of.inline(arguments))
@@ -60,6 +69,7 @@ def _rates(
                 "derivative; use backward, or torch's or JAX's transforms"
             )
         rate = directional(result if elementwise else as_result(result), tag)
+        # The alias gives the tangent its result's shape, which elementwise results all share.
         rate = alias(rate, *([result] if current().reduces else results))
         rates.append(cast(rate, result.op.dtype) if isinstance(result.op, Cast) else rate)
     return tuple(rates) if isinstance(returned, tuple | list) else rates[0]
@@ -86,11 +96,12 @@ class Partial(Definition):
                 f"{self._of.name} has no derivative for {self.names[position]}, which is an 8-bit "
                 "array; name a float argument with wrt="
             )
-        known = len(graph.moved)
+        earlier_moves = len(graph.moved)
         tangents = [1.0 if n == position else None for n in range(len(values))]
-        rates = _rates(self._of, values, tangents, elementwise=True)
+        rates = _result_tangents(self._of, values, tangents, elementwise=True)
         leaves = real(values[position]).leaves
-        for before, after in graph.moved[known:]:
+        # Refuse an argument that the formula has cut into halves, as a packed op does.
+        for before, after in graph.moved[earlier_moves:]:
             newest = after.leaves.bit_length() - 1
             if before.leaves & leaves and splits(graph.leaves, newest) != splits(
                 graph.leaves, graph.leaves[newest].parent
@@ -106,7 +117,7 @@ class Partial(Definition):
 class Tangent(Definition):
     """Forward mode, J v. It takes the op's arguments, and then a tangent or None for each.
 
-    Of a tuple of results it gives those ``kept``, or all.
+    ``kept`` has the indices of the results whose tangents it gives, or is None for all.
     """
 
     def __init__(self, of: Definition, kept: tuple[int, ...] | None) -> None:
@@ -116,15 +127,16 @@ class Tangent(Definition):
 
     def inline(self, values: Sequence[object]) -> object:
         half = len(self._of.names)
-        return _rates(self._of, values[:half], values[half:], self._kept)
+        return _result_tangents(self._of, values[:half], values[half:], self._kept)
 
 
 class DyDotTangent(Tangent):
     """dy · (J v) at each element. It takes the arguments of ``Tangent``, and then each dy.
 
-    For the Jacobian J, (Jᵀ dy) · v = dy · (J v). This op computes the terms on the right, so one
-    backward pass through it gives the gradient's gradient, for the arguments and each dy at once.
-    The results of a formula that reduces may differ in shape, so it gives a tuple of terms.
+    Double backward differentiates (Jᵀ dy) · v, which equals dy · (J v). This op computes the terms
+    of the second form, so one backward pass through it gives the gradient's gradient, for the
+    arguments and each dy at once. It adds up the terms of the op's results. If the formula reduces,
+    they may differ in shape, so it gives a tuple of them instead.
     """
 
     def __init__(self, of: Definition, kept: tuple[int, ...]) -> None:
@@ -135,25 +147,26 @@ class DyDotTangent(Tangent):
     def inline(self, values: Sequence[object]) -> object:
         rates = results_of(self, super().inline(values[: self._count]))
         dys = map(real, values[self._count :])
-        terms, dtype = map(operator.mul, rates, dys), _arithmetic(rates)
+        terms, dtype = map(operator.mul, rates, dys), _computing_dtype(rates)
         if current().reduces:
             return tuple(cast(term, dtype) for term in terms)
         return cast(functools.reduce(operator.add, terms), dtype)
 
 
-def _arithmetic(results: Sequence[Value]) -> DType:
+def _computing_dtype(results: Sequence[Value]) -> DType:
+    """The dtype in which these results are computed, before any rounding to a narrower one."""
     wide = DType.FLOAT64 in (current().dtype, *map(dtype_of, results))
     return DType.FLOAT64 if wide else DType.FLOAT32
 
 
 class Pullback(Definition):
-    """Reverse mode, Jᵀ dy. It takes the op's arguments, and then a dy for each result ``kept``.
+    """Reverse mode, Jᵀ dy. It takes the op's arguments, and then a dy for each index in ``kept``.
 
     It gives the gradients for the arguments at ``positions``, in float32 or float64. Each has the
     result's shape: the sum over an argument's broadcast axes is left to the caller.
 
-    For a formula that reduces, ``spans`` has the axes that each argument spans, and a gradient
-    may have been summed over some of the others.
+    ``spans`` has, for each argument, the axes along which it is not broadcast. Only a formula that
+    reduces uses them. Its gradients may already be summed over some of the broadcast axes.
     """
 
     def __init__(
@@ -170,6 +183,7 @@ class Pullback(Definition):
     def inline(self, values: Sequence[object]) -> object:
         count, graph = len(self._of.names), current()
         arguments, dys = list(values[:count]), list(map(real, values[count:]))
+        # A tagged alias is a node of its own, so an array that is passed twice gets two gradients.
         wanted = {n: alias(real(values[n]), tag=len(graph.nodes)) for n in self._positions}
         for position, value in wanted.items():
             arguments[position] = value
@@ -180,17 +194,19 @@ class Pullback(Definition):
         of_leaf = {leaf: self._spans[n] for n, value in arrays for leaf in members(value.leaves)}
         spans = Spans(of_leaf, seeds) if graph.reduces else None
         found = {n.index: g for n, g in gradients(seeds, lambda n: n.index in indices, spans)}
+        # The alias broadcasts each gradient to the shape that the caller expects to sum.
         shares = (
             alias(found.get(v.index, real(0)), *([v] if spans else dys)) for v in wanted.values()
         )
-        return tuple(cast(share, _arithmetic(results)) for share in shares)
+        return tuple(cast(share, _computing_dtype(results)) for share in shares)
 
 
 class Separated(Definition):
     """The same formula, for a caller that reshapes channel arrays and slices halves itself.
 
-    Each of those ``placements`` becomes one more parameter, which only has to be broadcast. Axes
-    are counted as if the arrays had these ``ranks``, so a caller may put further axes in front.
+    The formula reads ``placements`` reshaped or sliced arrays. Each becomes one more parameter,
+    which only has to be broadcast. An ``axis`` argument is understood as if the original arrays had
+    these ``ranks``, so the caller may put further axes in front of them, such as a batch axis.
     """
 
     def __init__(self, of: Definition, placements: int, ranks: tuple[int, ...]) -> None:
@@ -199,31 +215,35 @@ class Separated(Definition):
         self.names = (*of.names, *(f"channel array {len(of.names) + n}" for n in range(placements)))
 
     def inline(self, values: Sequence[object]) -> object:
-        graph, own = current(), len(self._of.names)
-        leaves, bare = graph.leaves, list(map(_without_aliases, values[:own]))
-        meant = {
+        graph, count = current(), len(self._of.names)
+        leaves, bare = graph.leaves, list(map(_without_aliases, values[:count]))
+        # The formula is recorded as usual. Then each leaf that it reads is replaced: an array as
+        # it was passed gets its aliases back, and a reshaped or sliced one becomes its parameter.
+        replacements = {
             v.op.leaf: values[n]
             for n, v in enumerate(bare)
             if isinstance(v, Value) and isinstance(v.op, Input)
         }
-        given, ranks = len(leaves), graph.ranks
-        graph.ranks = ranks | {leaves[n].array: r for n, r in zip(meant, self._ranks, strict=False)}
+        first_new, real_ranks = len(leaves), graph.ranks
+        arrays = (leaves[n].array for n in replacements)
+        graph.ranks = real_ranks | dict(zip(arrays, self._ranks, strict=False))
         returned = self._of.inline(bare)
-        graph.ranks = ranks
-        placed = [n for n in range(given, len(leaves)) if leaves[n].parent is not None]
-        meant |= dict(zip(placed, values[own:], strict=True))
+        graph.ranks = real_ranks
+        placed = [n for n in range(first_new, len(leaves)) if leaves[n].parent is not None]
+        replacements |= dict(zip(placed, values[count:], strict=True))
         results = substituted(
-            results_of(self._of, returned), lambda leaf, _: typing.cast(Value, meant[leaf])
+            results_of(self._of, returned), lambda leaf, _: typing.cast(Value, replacements[leaf])
         )
-        # Nothing reads the other leaves now, and the new arrays' shapes need not fit them.
-        alive = {node.op.leaf for node in ancestry(results) if isinstance(node.op, Collective)}
-        for n in set(range(given, len(leaves))) - alive:
+        # Of the leaves that the formula has added, only those of collectives are still in use. The
+        # rest lose their placements, whose checks of shapes could refuse the new arrays.
+        in_use = {node.op.leaf for node in ancestry(results) if isinstance(node.op, Collective)}
+        for n in set(range(first_new, len(leaves))) - in_use:
             leaves[n] = Leaf(leaves[n].array, leaves[n].name)
         return tuple(results) if isinstance(returned, tuple | list) else results[0]
 
 
 def _without_aliases(value: object) -> object:
-    """An array as it was passed, before a derivative marked it."""
+    """An array as it was passed, without the aliases by which derivatives have tagged it."""
     while isinstance(value, Value) and isinstance(value.op, Alias) and value.args[0].leaves:
         value = value.args[0]
     return value
@@ -270,20 +290,22 @@ class CustomDerivative(PythonFunction):
 
     def inline(self, values: Sequence[object]) -> object:
         graph = current()
-        known, first = len(graph.moved), len(graph.nodes)
+        earlier_moves, first_node = len(graph.moved), len(graph.nodes)
         returned = super().inline(values)
         if isinstance(returned, tuple | list):
             raise TypeError(f"{self.name}() has a derivative= rule, so it must return one value")
         (result,) = results_of(self, returned)
         traced = {n: value for n, value in enumerate(values) if isinstance(value, Value)}
         _refuse_collectives(self.name, [result], traced.values())
-        args = [self._as_read(n, value, result, graph.moved[known:]) for n, value in traced.items()]
+        moved = graph.moved[earlier_moves:]
+        args = [self._as_read(n, value, result, moved) for n, value in traced.items()]
         fixed = tuple(None if n in traced else (type(v), v) for n, v in enumerate(values))
-        captured = _captured(result, traced.values(), graph.moved[known:], first)
+        captured = _captured(result, traced.values(), moved, first_node)
         rule = _UsersRule(self, fixed)
+        # The rule goes beneath a final cast, so that the result keeps the cast's dtype.
         is_cast = isinstance(result.op, Cast) and result.kind is Kind.REAL
         value = result.args[-1] if is_cast else real(result)
-        if isinstance(value.op, Const):  # which would be folded, and lose its rule
+        if isinstance(value.op, Const):  # a bare constant would be folded, and lose its rule
             value = graph.node(Alias(), value)
         ruled = with_derivative(value, rule, *args, *captured)
         return cast(ruled, dtype_of(result)) if is_cast else ruled
@@ -291,7 +313,12 @@ class CustomDerivative(PythonFunction):
     def _as_read(
         self, position: int, value: Value, result: Value, moved: Sequence[tuple[Value, Value]]
     ) -> Value:
-        """The rule sees a channel array as the function has laid it out, so that the two agree."""
+        """An argument as the rule should see it.
+
+        If the function has laid the argument along channels, the rule gets it laid out likewise,
+        so that the derivative broadcasts as the result does. ``moved`` has each value that the
+        function has laid out, before and after.
+        """
         moves = {
             after.index: (before, after) for before, after in moved if before.leaves & value.leaves
         }
@@ -307,6 +334,7 @@ class CustomDerivative(PythonFunction):
 
 
 def _refuse_collectives(name: str, results: Iterable[Value], args: Iterable[Value]) -> None:
+    """Refuse any reduction or rotation on the way from ``args`` to ``results``."""
     given = {node.index for node in ancestry(args)}
     if any(isinstance(n.op, Collective) and n.index not in given for n in ancestry(results)):
         raise TypeError(
@@ -316,12 +344,13 @@ def _refuse_collectives(name: str, results: Iterable[Value], args: Iterable[Valu
 
 
 def _captured(
-    result: Value, args: Iterable[Value], moved: Sequence[tuple[Value, Value]], first: int
+    result: Value, args: Iterable[Value], moved: Sequence[tuple[Value, Value]], first_node: int
 ) -> list[Value]:
     """The differentiable values that the function took from an enclosing scope, not from ``args``.
 
-    The rule has no derivative for those, so asking for one must fail. ``first`` is the number of
-    the function's first node. A channel array in ``moved`` counts as its original.
+    The rule has no derivative for such a value, so asking for one must fail. They are the arrays,
+    and the values that a derivative had tagged before ``first_node``, the index of the function's
+    first node. A channel array in ``moved`` counts as the value that it was made from.
     """
     given = {node.index for node in ancestry([*args, *(after for _, after in moved)])}
     return [
@@ -330,7 +359,7 @@ def _captured(
         if node.index not in given
         and (
             isinstance(node.op, Input)
-            or (isinstance(node.op, Alias) and node.op.tag in range(first))
+            or (isinstance(node.op, Alias) and node.op.tag in range(first_node))
         )
     ]
 
@@ -343,8 +372,15 @@ def has_users_rule(graph: Graph) -> bool:
 
 @dataclass(frozen=True)
 class _UsersRule:
+    """A ``derivative=`` rule in the form that a ``Derivative`` node takes.
+
+    It is called with the function's traced arguments, and then the captured values. For each it
+    gives the partial derivative, or else the message of the error that asking for one raises.
+    """
+
     function: CustomDerivative
-    #: Per argument None if it is traced, or else its type and value.
+    #: For each argument, None if it is traced, or else its type and its value. The type keeps
+    #: ``1`` and ``True`` apart when rules are compared.
     fixed: tuple[tuple[type, object] | None, ...]
 
     def __call__(self, *traced: Value) -> Stated:

@@ -1,10 +1,13 @@
 """Planning a program that reduces or rotates: which kernels to run, and what each hands on.
 
-The planner repeatedly takes a collective whose operand can be computed from what is in memory. If
-that runs along rows, one kernel does it, together with all the later work on the same rows. Any
-other takes a pass of its own, which leaves its result in a temporary array.
+A *collective* is an instruction that needs other elements than its own: a sum, a maximum or a
+rotation. The planner repeatedly takes a collective whose operand can be computed from the values
+that are in memory. If the collective runs along rows, one kernel does it, together with all the
+later work on the same rows. Any other collective takes a pass of its own, which leaves its result
+in a temporary array. Elementwise passes then compute the outputs that remain.
 
-All shapes here have the same rank, and an operand's stride is 0 wherever it has length 1.
+A value is known by its *position*, which is the index of its instruction in the program. All shapes
+here have the same rank, and an operand's stride is 0 wherever it has length 1.
 """
 
 from __future__ import annotations
@@ -36,11 +39,11 @@ from cudnn_act.support.sizes import Shape, ceil_div, fixed
 
 T = TypeVar("T")
 
-#: The most slices of an axis that one pass takes the maximum of.
+#: A maximum across rows compares slices of an axis. This is the most slices that one pass reads.
 _SLICES = 16
-#: The most reductions in a pass that computes nothing else. Any kernel has room for these.
+#: The most reductions in one pass over very long rows. Every kernel has shared memory for so many.
 _MOST_IN_A_PASS = 8
-#: A short axis is only written out if the program stays quick to compile.
+#: The most arithmetic in a program that is unrolled over a short axis. More is slow to compile.
 _MOST_UNROLLED_FLOPS = 600
 
 
@@ -51,10 +54,12 @@ class Goal(NamedTuple):
     operand: Operand
 
 
-class _Extent(NamedTuple):
-    """The shape of a collective's operand, and those of its axes that are longer than 1."""
+class _Domain(NamedTuple):
+    """The elements that a collective works on."""
 
+    #: The shape of the collective's operand.
     shape: Shape
+    #: The axes that it reduces or rotates, without those of length 1.
     axes: tuple[int, ...]
 
     @property
@@ -74,12 +79,12 @@ def plan_reducing(call: Call, lowered: Lowered, goals: Sequence[Goal]) -> list[C
         if not _may_overwrite_an_input(call, commands):
             return commands
         del call.specs[allocated:]
-    # Compute all results first, and then copy them. A copy can also blend.
+    # The call blends, or would overwrite an input too early. So the results first go to scratch
+    # arrays, and are then copied to their goals. `Call.recipe` adds any blend to those copies.
     detours = []
-    for shape, (_, dtype, *_) in goals:
-        slot = call.scratch(
-            shape, None if dtype.is_float and call.request.blend is not None else dtype
-        )
+    for shape, target in goals:
+        is_unrounded = target.dtype.is_float and call.request.blend is not None
+        slot = call.scratch(shape, None if is_unrounded else target.dtype)
         detours.append(Goal(shape, call.whole(slot)))
     commands = _Planner(call, lowered, detours).plan()
     return commands + [
@@ -92,16 +97,20 @@ def plan_reducing(call: Call, lowered: Lowered, goals: Sequence[Goal]) -> list[C
 def _may_overwrite_an_input(call: Call, commands: Sequence[Command]) -> bool:
     """Whether a call in place could write an element that has yet to be read.
 
-    One kernel reads all of an index before it writes any, so that much is safe.
+    A kernel reads all of its inputs at an index before it writes any output there. So it may write
+    over an input that it walks in the same way, if no later kernel reads that input.
     """
     layouts, given = [command.task.layout for command in commands], len(call.names)
     for position, layout in enumerate(layouts):
         written = [o for o in layout.outputs + layout.sums if o.slot < given]
         for out, later in itertools.product(written, layouts[position:]):
             places = [(o.strides, o.offset) for o in written if o.slot == out.slot]
-            for slot, _, strides, offset, _ in later.inputs:
-                may_be_out = slot < given and same_elements(call.specs[slot], call.specs[out.slot])
-                if may_be_out and (later is not layout or (strides, offset) not in places):
+            for read in later.inputs:
+                specs = call.specs[read.slot], call.specs[out.slot]
+                may_be_out = read.slot < given and same_elements(*specs)
+                if may_be_out and (
+                    later is not layout or (read.strides, read.offset) not in places
+                ):
                     return True
     return False
 
@@ -116,9 +125,11 @@ class _Planner:
         self._commands: list[Command] = []
         #: By their positions in the program, the values that are in memory.
         self._stored: dict[int, Operand] = {}
-        self._extents: dict[int, _Extent] = {}
+        #: By their positions, the collectives that need a kernel.
+        self._domains: dict[int, _Domain] = {}
         self._lowered = self._simplified(lowered)
-        self._steps = self._lowered.program.instructions
+        self._instructions = self._lowered.program.instructions
+        #: The goals that are yet to be filled, each with the position of its value.
         self._goals = [
             (position, Goal(self._padded(goal.shape), self._spread(*goal)))
             for position, goal in zip(self._lowered.program.outputs, goals, strict=True)
@@ -129,38 +140,44 @@ class _Planner:
         return (1,) * (self._rank - len(shape)) + shape
 
     def _spread(self, shape: Shape, operand: Operand) -> Operand:
+        """An operand of ``shape`` at the planner's rank, with stride 0 along axes of length 1."""
         walk = Walk(shape, operand.strides).broadcast_to(self._padded(shape))
         return operand._replace(strides=walk.strides)
 
     def _simplified(self, lowered: Lowered) -> Lowered:
-        """The program without the reductions that need no kernel, now that sizes are known."""
+        """The program without the collectives that need no kernel, now that sizes are known.
+
+        A reduction of one element is that element, and one of no elements is a constant. A sum of
+        ones is a count, which the host passes as a uniform. This also notes each input in
+        ``_stored``, and each remaining collective in ``_domains``.
+        """
         program = lowered.program
         one = Instruction("const", Kind.REAL, attr=program.precision.to_bits(1.0))
-        steps: list[Instruction] = []
-        moved: list[int] = []
+        kept: list[Instruction] = []
+        moved: list[int] = []  # the new position of each old one
         counts: list[int] = []
         for op, kind, args, attr in program.instructions:
-            step = Instruction(op, kind, tuple(moved[arg] for arg in args), attr)
+            instruction = Instruction(op, kind, tuple(moved[arg] for arg in args), attr)
             if op == "input":
-                self._stored[len(steps)] = self._input(lowered.leaves[attr])
+                self._stored[len(kept)] = self._input(lowered.leaves[attr])
             elif op in COLLECTIVES:
-                extent = self._extent(attr)
-                if not extent.axes:
-                    moved.append(step.args[0])
+                domain = self._domain(attr)
+                if not domain.axes:
+                    moved.append(instruction.args[0])
                     continue
-                if not extent.length:
-                    nothing = program.precision.to_bits(-math.inf if op == "max" else 0.0)
-                    step = Instruction("const", kind, attr=nothing)
-                elif op == "sum" and steps[step.args[0]] == one:
-                    step = Instruction("uniform", kind, attr=program.uniforms + len(counts))
-                    counts.append(fixed(extent.length))
+                if not domain.length:
+                    neutral = program.precision.to_bits(-math.inf if op == "max" else 0.0)
+                    instruction = Instruction("const", kind, attr=neutral)
+                elif op == "sum" and kept[instruction.args[0]] == one:
+                    instruction = Instruction("uniform", kind, attr=program.uniforms + len(counts))
+                    counts.append(fixed(domain.length))
                 else:
-                    self._extents[len(steps)] = extent
-            moved.append(len(steps))
-            steps.append(step)
+                    self._domains[len(kept)] = domain
+            moved.append(len(kept))
+            kept.append(instruction)
         program = dataclasses.replace(
             program,
-            instructions=tuple(steps),
+            instructions=tuple(kept),
             outputs=tuple(moved[n] for n in program.outputs),
             uniforms=program.uniforms + len(counts),
         )
@@ -170,123 +187,148 @@ class _Planner:
         slot = self._call.trace.graph.leaves[leaf].array
         spec = self._call.specs[slot]
         walk = self._call.shapes.walk(leaf, Walk(spec.shape, spec.strides))
-        return self._spread(walk.shape, Operand(slot, spec.dtype, *walk[1:]))
+        return self._spread(walk.shape, Operand(slot, spec.dtype, walk.strides, walk.offset))
 
-    def _extent(self, leaf: int) -> _Extent:
+    def _domain(self, leaf: int) -> _Domain:
         across = self._call.trace.graph.across(leaf)
         assert across is not None
         shape = self._padded(self._call.shapes.broadcast(across.operand))
         axes = (self._rank + axis for axis in across.axes if -axis <= self._rank)
-        return _Extent(shape, tuple(axis for axis in axes if shape[axis] != 1))
+        return _Domain(shape, tuple(axis for axis in axes if shape[axis] != 1))
 
     # What to do next
 
     def plan(self) -> list[Command]:
         while pending := self._pending():
-            waits = self._waits()
-            ready = [n for n in pending if not waits[self._steps[n].args[0]]]
+            blockers = self._blockers()
+            ready = [n for n in pending if not blockers[self._instructions[n].args[0]]]
             rows = ((n, row) for n in ready if (row := self._row(n)))
             first, row = next(rows, (ready[0], None))
-            op, extent = self._steps[first].op, self._extents[first]
-            alike = [n for n in ready if self._extents[n] == extent]
-            if row and extent.length <= self._call.backend.longest_row:
-                whole = self._together(extent, with_sums=True)
+            op, domain = self._instructions[first].op, self._domains[first]
+            alike = [n for n in ready if self._domains[n] == domain]
+            if row and domain.length <= self._call.backend.longest_row:
+                whole = self._together(domain, with_sums=True)
                 self._commands += RowPass(self._call, row).plan(*whole)
             elif row:
-                reductions = [n for n in alike if self._steps[n].op not in ROTATIONS]
+                reductions = [n for n in alike if self._instructions[n].op not in ROTATIONS]
                 self._long_rows(reductions[:_MOST_IN_A_PASS], row)
             elif op in ROTATIONS:
                 self._rotate(first)
-            elif self._is_very_short(extent):
-                self._unroll(extent)
+            elif self._is_very_short(domain):
+                self._unroll(domain)
             elif op == "sum":
-                self._sum([n for n in alike if self._steps[n].op == "sum"])
+                self._sum([n for n in alike if self._instructions[n].op == "sum"])
             else:
                 self._maximum(first)
-        while self._goals:  # the statistics first, so that a larger pass can read them
+        while self._goals:  # the smallest first, such as a mean, so that larger passes can read it
             shape = min((goal.shape for _, goal in self._goals), key=math.prod)
             goals = _take(self._goals, [goal.shape == shape for _, goal in self._goals])
             self._elementwise(shape, [n for n, _ in goals], [goal.operand for _, goal in goals])
-            self._stored |= {n: goal.operand for n, goal in goals if self._is_exact(goal.operand)}
+            self._stored |= {
+                n: goal.operand for n, goal in goals if self._is_readable(goal.operand)
+            }
         return self._commands
 
-    def _is_exact(self, target: Operand) -> bool:
-        """Whether it is an array of the call's own, which holds values as they were computed."""
+    def _is_readable(self, target: Operand) -> bool:
+        """Whether later passes may read a goal: the call allocates it, and it is not rounded."""
         return target.slot >= len(self._call.names) and target.dtype == self._call.precision.name
 
-    def _pending(self, without: Iterable[int] = ()) -> list[int]:
-        """The collectives that the goals still need, looking no further than those ``without``."""
-        given = self._stored.keys() | without
-        found = needed(self._steps, (position for position, _ in self._goals), given)
-        return [n for n in found if n in self._extents and n not in self._stored]
+    def _pending(self, stop_at: Iterable[int] = ()) -> list[int]:
+        """The collectives that the goals still need and that are not in memory.
 
-    def _waits(self) -> list[frozenset[int]]:
-        """For each value, the nearest collectives that it depends on and that are not in memory."""
-        waits: list[frozenset[int]] = []
-        for position, step in enumerate(self._steps):
-            if position in self._stored or position in self._extents:
-                waits.append(frozenset([position] * (position not in self._stored)))
+        Any that the goals only need by way of the positions in ``stop_at`` are left out.
+        """
+        given = self._stored.keys() | stop_at
+        found = needed(self._instructions, (position for position, _ in self._goals), given)
+        return [n for n in found if n in self._domains and n not in self._stored]
+
+    def _blockers(self) -> list[frozenset[int]]:
+        """For each value, the collectives that have to run before it can be computed.
+
+        Only the nearest count. A collective that is not in memory is its own one blocker.
+        """
+        blockers: list[frozenset[int]] = []
+        for position, instruction in enumerate(self._instructions):
+            if position in self._stored or position in self._domains:
+                blockers.append(frozenset([position] * (position not in self._stored)))
             else:
-                waits.append(frozenset().union(*(waits[arg] for arg in step.args)))
-        return waits
+                blockers.append(frozenset().union(*(blockers[arg] for arg in instruction.args)))
+        return blockers
 
     def _row(self, position: int) -> list[int] | None:
-        """A collective's axes in the order of a row, unless it is better done in another way."""
-        shape, axes = self._extents[position]
-        if self._steps[position].op in ROTATIONS and not self._has_room([position]):
+        """A collective's axes, outermost first, if a row kernel should do it. Otherwise None.
+
+        The last axes are rows even if the arrays have to be copied for that, because their order
+        of addition is promised. Other axes are rows if the largest input is contiguous along them.
+        """
+        shape, axes = self._domains[position]
+        if self._instructions[position].op in ROTATIONS and not self._has_room([position]):
             return None
-        rest = (size == 1 or axis in axes for axis, size in enumerate(shape) if axis > axes[0])
-        is_fixed = self._call.trace.graph.has_fixed_order or self._steps[position].op in ROTATIONS
-        if is_fixed and all(rest):
+        are_last = (size == 1 or axis in axes for axis, size in enumerate(shape) if axis > axes[0])
+        is_fixed = (
+            self._call.trace.graph.has_fixed_order or self._instructions[position].op in ROTATIONS
+        )
+        if is_fixed and all(are_last):
             return list(axes)
-        _, inputs = self._part(self._steps[position].args)
+        _, inputs = self._program_for(self._instructions[position].args)
         if not inputs:
             return None
-        guide = max(inputs, key=Layout(shape, (), ()).elements)
-        row = sorted(axes, key=lambda axis: -abs(guide.strides[axis]))
-        sizes, strides = ([values[axis] for axis in row] for values in (shape, guide.strides))
-        return row if is_contiguous(sizes, strides, guide.size) else None
+        largest = max(inputs, key=Layout(shape, (), ()).elements)
+        row = sorted(axes, key=lambda axis: -abs(largest.strides[axis]))
+        sizes, strides = ([values[axis] for axis in row] for values in (shape, largest.strides))
+        return row if is_contiguous(sizes, strides, largest.size) else None
 
     def _has_room(self, collectives: Sequence[int]) -> bool:
-        ops, width = [self._steps[n].op for n in collectives], self._extents[collectives[0]].length
+        """Whether one kernel has enough shared memory for all of these collectives."""
+        ops, width = (
+            [self._instructions[n].op for n in collectives],
+            self._domains[collectives[0]].length,
+        )
         return fits_one_kernel(ops, width, self._call.precision.width // 8)
 
     # The kinds of pass
 
-    def _together(self, extent: _Extent, *, with_sums: bool) -> tuple[Lowered, Layout]:
-        """One pass for the collectives of this extent, and for whatever needs no others.
+    def _together(self, domain: _Domain, *, with_sums: bool) -> tuple[Lowered, Layout]:
+        """One pass for the collectives of this domain, and for the goals that need no others.
 
-        ``with_sums`` it also takes sums over other axes, such as the gradients of weights.
+        If ``with_sums`` is set, the pass also takes sums across its rows, such as the gradients of
+        weights. The goals that it fills are taken off the list.
         """
         inside: set[int] = set()
         summed: list[int] = []
-        rotations, waits = 0, self._waits()
+        rotations, blockers = 0, self._blockers()
         for n in self._pending():
-            (op, _, (operand,), _), own = self._steps[n], self._extents[n]
-            if own.shape != extent.shape or not waits[operand] <= inside:
+            instruction, own = self._instructions[n], self._domains[n]
+            op, (operand,) = instruction.op, instruction.args
+            if own.shape != domain.shape or not blockers[operand] <= inside:
                 continue
-            if own.axes == extent.axes and self._has_room([*inside, n]):
+            if own.axes == domain.axes and self._has_room([*inside, n]):
                 inside.add(n)
                 rotations += op in ROTATIONS
-            elif with_sums and op == "sum" and set(own.axes).isdisjoint(extent.axes):
+            elif with_sums and op == "sum" and set(own.axes).isdisjoint(domain.axes):
                 summed.append(n)
-        fits = [extent.shape, extent.reduced][: 1 + (len(inside) > rotations)]
-        goals = _take(self._goals, [g.shape in fits and waits[n] <= inside for n, g in self._goals])
-        kept = [n for n in self._pending(without=[*inside, *summed]) if n in inside]
-        outputs = [*(n for n, _ in goals), *kept, *(self._steps[n].args[0] for n in summed)]
-        lowered, inputs = self._part(outputs)
+        # A kernel writes whole rows. If it reduces, it can also write one value for each row.
+        fits = [domain.shape, domain.reduced] if len(inside) > rotations else [domain.shape]
+        goals = _take(
+            self._goals, [g.shape in fits and blockers[n] <= inside for n, g in self._goals]
+        )
+        # The collectives that later passes need are written to memory too.
+        kept = [n for n in self._pending(stop_at=[*inside, *summed]) if n in inside]
+        outputs = [*(n for n, _ in goals), *kept, *(self._instructions[n].args[0] for n in summed)]
+        lowered, inputs = self._program_for(outputs)
         targets = (*(goal.operand for _, goal in goals), *map(self._destination, kept))
-        return lowered, Layout(extent.shape, inputs, targets, tuple(map(self._destination, summed)))
+        return lowered, Layout(domain.shape, inputs, targets, tuple(map(self._destination, summed)))
 
-    def _is_very_short(self, extent: _Extent) -> bool:
-        """Whether it is one axis whose every slice can be an operand of its own."""
-        arrays = len(self._stored) + len(self._goals) + len(self._extents)
-        is_small = extent.length * self._lowered.program.flops <= _MOST_UNROLLED_FLOPS
-        return len(extent.axes) == 1 and is_small and extent.length * arrays <= MAX_ARRAYS
+    def _is_very_short(self, domain: _Domain) -> bool:
+        """Whether the domain has one axis, so short that each slice can be its own operand."""
+        arrays = len(self._stored) + len(self._goals) + len(self._domains)
+        is_small = domain.length * self._lowered.program.flops <= _MOST_UNROLLED_FLOPS
+        return len(domain.axes) == 1 and is_small and domain.length * arrays <= MAX_ARRAYS
 
-    def _unroll(self, extent: _Extent) -> None:
-        (lowered, layout), (axis,) = self._together(extent, with_sums=False), extent.axes
-        length = fixed(extent.length)
+    def _unroll(self, domain: _Domain) -> None:
+        """Reduce a very short axis in an elementwise pass that repeats the work for each slice."""
+        (lowered, layout), (axis,) = self._together(domain, with_sums=False), domain.axes
+        length = fixed(domain.length)
 
         def slices(operand: Operand) -> list[Operand]:
             step = operand.strides[axis]
@@ -298,17 +340,19 @@ class _Planner:
             for group in (layout.inputs, layout.outputs)
         )
         program = unrolled(lowered.program, copies, length)
-        self._run(lowered._replace(program=program), Layout(extent.reduced, inputs, outputs))
+        self._run(lowered._replace(program=program), Layout(domain.reduced, inputs, outputs))
 
     def _long_rows(self, reductions: list[int], row: list[int]) -> None:
-        (lowered, inputs), shape = self._part(reductions), self._extents[reductions[0]].shape
+        """Reduce rows that are too long for one kernel. The pass computes nothing else."""
+        (lowered, inputs), shape = self._program_for(reductions), self._domains[reductions[0]].shape
         layout = Layout(shape, inputs, tuple(map(self._destination, reductions)))
         self._commands += RowPass(self._call, row).plan(lowered, layout)
 
     def _sum(self, sums: list[int]) -> None:
-        lowered, inputs = self._part([self._steps[n].args[0] for n in sums])
+        """Take sums of one domain, which does not lie along rows, in a pass of their own."""
+        lowered, inputs = self._program_for([self._instructions[n].args[0] for n in sums])
         layout = Layout(
-            self._extents[sums[0]].shape, inputs, (), tuple(map(self._destination, sums))
+            self._domains[sums[0]].shape, inputs, (), tuple(map(self._destination, sums))
         )
         self._run(lowered, layout)
 
@@ -317,7 +361,7 @@ class _Planner:
 
         The last slice may overlap the one before, which changes no maximum.
         """
-        shape, axes = extent = self._extents[position]
+        shape, axes = domain = self._domains[position]
         source = self._operand_of(position)
         for axis in sorted(axes, key=lambda axis: -abs(source.strides[axis])):
             while (length := shape[axis]) > 1:
@@ -325,18 +369,18 @@ class _Planner:
                 starts = [n * part for n in range(fixed(ceil_div(length, part)) - 1)]
                 slices = [source.shifted(start * step) for start in (*starts, length - part)]
                 shape = (*shape[:axis], part, *shape[axis + 1 :])
-                is_last = shape == extent.reduced
+                is_last = shape == domain.reduced
                 source = self._destination(position) if is_last else self._temporary(shape)
                 lowered = _largest_of(self._call.precision, len(slices))
                 self._run(lowered, Layout(shape, tuple(slices), (source,)))
 
     def _rotate(self, position: int) -> None:
-        """For rows that are too long to be rotated within a kernel."""
-        *outer, width = self._extents[position].shape
+        """Rotate rows that are too long for a row kernel, in an elementwise pass over each pair."""
+        *outer, width = self._domains[position].shape
 
         def sides(whole: Operand) -> tuple[Operand, Operand]:
             *strides, step = whole.strides
-            if self._steps[position].op == "rotate_halves":
+            if self._instructions[position].op == "rotate_halves":
                 return whole, whole.shifted(width // 2 * step)
             even = whole._replace(strides=(*strides, 2 * step))
             return even, even.shifted(step)
@@ -347,7 +391,7 @@ class _Planner:
         self._stored[position] = target
 
     def _elementwise(self, shape: Shape, values: Sequence[int], targets: Sequence[Operand]) -> None:
-        lowered, inputs = self._part(values)
+        lowered, inputs = self._program_for(values)
         self._run(lowered, Layout(shape, inputs, tuple(targets)))
 
     # Programs and memory
@@ -355,32 +399,37 @@ class _Planner:
     def _run(self, lowered: Lowered, layout: Layout) -> None:
         self._commands += plan_pass(self._call, lowered, layout, compensated=True)
 
-    def _part(self, values: Sequence[int]) -> tuple[Lowered, tuple[Operand, ...]]:
+    def _program_for(self, values: Sequence[int]) -> tuple[Lowered, tuple[Operand, ...]]:
         """The program that computes these values from what is in memory, and its inputs."""
         program, inputs = extract(self._lowered.program, values, {n: n for n in self._stored})
         return self._lowered._replace(program=program), tuple(self._stored[n] for n in inputs)
 
     def _operand_of(self, position: int) -> Operand:
         """A collective's operand, which is first computed if it is not in memory."""
-        (operand,), shape = self._steps[position].args, self._extents[position].shape
+        (operand,), shape = self._instructions[position].args, self._domains[position].shape
         if operand in self._stored:
             return self._stored[operand]
         self._elementwise(shape, [operand], [target := self._temporary(shape)])
         return target
 
     def _destination(self, position: int) -> Operand:
-        """Where a collective's result is to be stored: in a goal, if nothing else needs it."""
-        extent = self._extents[position]
-        shape = extent.shape if self._steps[position].op in ROTATIONS else extent.reduced
+        """Choose where a collective's result is stored.
+
+        If the result is one goal and no other goal needs it, that goal is filled directly.
+        Otherwise the result goes to a temporary array, from which later passes read it.
+        """
+        domain = self._domains[position]
+        shape = domain.shape if self._instructions[position].op in ROTATIONS else domain.reduced
         is_own = [n == position and goal.shape == shape for n, goal in self._goals]
         others = (n for (n, _), own in zip(self._goals, is_own, strict=True) if not own)
-        if sum(is_own) == 1 and position not in needed(self._steps, others, self._stored):
+        if sum(is_own) == 1 and position not in needed(self._instructions, others, self._stored):
             ((_, goal),) = _take(self._goals, is_own)
             return goal.operand
         self._stored[position] = self._temporary(shape)
         return self._stored[position]
 
     def _temporary(self, shape: Shape) -> Operand:
+        """A new array in the type that kernels compute in, and in the results' memory order."""
         call = self._call
         slot = call.allocate(dense_like(call.model, shape, DType(call.precision.name)))
         return self._spread(shape, call.whole(slot))
@@ -395,6 +444,7 @@ def _take(items: list[T], chosen: Sequence[bool]) -> list[T]:
 
 @functools.lru_cache(maxsize=2 * _SLICES)
 def _largest_of(precision: Precision, count: int) -> Lowered:
+    """The program for the largest of ``count`` inputs, which is NaN if any of them is."""
     graph = Graph(precision)
     with graph.recording():
         of_a_row = lower(graph, [largest(graph.read(Leaf(0, "")), (-1,))])
@@ -403,6 +453,7 @@ def _largest_of(precision: Precision, count: int) -> Lowered:
 
 @functools.cache
 def _quarter_turn(precision: Precision) -> Lowered:
+    """The program that turns the pair ``(a, b)`` into ``(-b, a)``."""
     graph = Graph(precision)
     with graph.recording():
         a, b = (graph.read(Leaf(n, "")) for n in range(2))
