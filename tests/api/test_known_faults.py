@@ -59,31 +59,45 @@ def test_channel_arrays_may_span_axes_or_be_one_value(rig):
     assert (rig.run(ca.scale_shift, np.ones((2, 3, 2), "f4"), np.float32([5])) == 5).all()
 
 
-@pytest.mark.parametrize(
-    ("op", "points", "parameters", "slopes"),
-    [
-        (ca.elu, [100, 0], (0.3,), [1, 0.3]),
-        (ca.hardswish, [-3, 3], (), [0, 1]),
-        (ca.relu, [0, -0.0], (), [0, 0]),
-        (ca.clipped_relu, [0, 4], (4,), [0, 0]),
-        (ca.relu6, [0, 6], (), [0, 0]),
-        (ca.clip, [-1, 2], (-1, 2), [1, 1]),
-        (ca.leaky_relu, [0], (0.3,), [0.3]),
-        (ca.prelu, [0], (0.3,), [0.3]),
-        (ca.celu, [0], (0.3,), [1]),
-        (ca.selu, [0], (3, 0.5), [1.5]),
-        (ca.hardsigmoid, [-2, 2, 0], (0.25,), [0, 0, 0.25]),
-        (ca.thresholded_relu, [1], (), [0]),
-        (ca.shrink, [-0.5, 0.5], (), [0, 0]),
-        (ca.abs, [0], (), [0]),
-        (ca.minimum, [1, 0, 2], (1,), [0.5, 1, 0]),
-        (ca.maximum, [1, 0, 2], (1,), [0.5, 0, 1]),
-    ],
+#: An op, its kinks and parameters, its slopes there, and the same function from torch's ops.
+KINKS = [
+    (ca.elu, [100, 0], (0.3,), [1, 0.3], lambda f, x: f.elu(x, 0.3)),
+    (ca.hardswish, [-3, 3], (), [0, 1], lambda f, x: f.hardswish(x)),
+    (ca.relu, [0, -0.0], (), [0, 0], lambda f, x: f.relu(x)),
+    (ca.clipped_relu, [0, 4], (4,), [0, 0], lambda f, x: f.hardtanh(x, 0, 4)),
+    (ca.relu6, [0, 6], (), [0, 0], lambda f, x: f.relu6(x)),
+    (ca.clip, [-1, 2], (-1, 2), [1, 1], lambda f, x: x.clamp(-1, 2)),
+    (ca.leaky_relu, [0], (0.3,), [0.3], lambda f, x: f.leaky_relu(x, 0.3)),
+    (ca.prelu, [0], (0.3,), [0.3], lambda f, x: f.prelu(x, x.new_tensor([0.3]))),
+    (ca.celu, [0], (0.3,), [1], lambda f, x: f.celu(x, 0.3)),
+    (ca.selu, [0], (3, 0.5), [1.5], lambda f, x: 0.5 * f.elu(x, 3)),
+    (ca.hardsigmoid, [-2, 2, 0], (0.25,), [0, 0, 0.25], lambda f, x: f.hardsigmoid(1.5 * x)),
+    (ca.thresholded_relu, [1], (), [0], lambda f, x: f.threshold(x, 1, 0)),
+    (ca.shrink, [-0.5, 0.5], (), [0, 0], lambda f, x: f.hardshrink(x)),
+    (ca.abs, [0], (), [0], lambda f, x: x.abs()),
+    (ca.minimum, [1, 0, 2], (1,), [0.5, 1, 0], lambda f, x: x.minimum(x.new_ones(()))),
+    (ca.maximum, [1, 0, 2], (1,), [0.5, 0, 1], lambda f, x: x.maximum(x.new_ones(()))),
+]
+each_kink = pytest.mark.parametrize(
+    ("op", "points", "parameters", "slopes", "in_torch"), KINKS, ids=[k[0].__name__ for k in KINKS]
 )
-def test_derivatives_at_kinks_are_torchs(rig, op, points, parameters, slopes):
+
+
+@each_kink
+def test_derivatives_at_kinks_are_as_documented(rig, op, points, parameters, slopes, in_torch):
     x = np.float32(points)
     got = rig.run(op.backward, np.ones_like(x), x, *parameters)
     np.testing.assert_array_equal(got, np.float32(slopes))
+
+
+@each_kink
+def test_derivatives_at_kinks_are_torchs(torch, op, points, parameters, slopes, in_torch):
+    x = np.float32(points)
+    tensor = torch.tensor(x, requires_grad=True)
+    y = in_torch(torch.nn.functional, tensor)
+    np.testing.assert_allclose(op(x, *parameters), y.detach(), rtol=1e-6)
+    (slope,) = torch.autograd.grad(y.sum(), tensor)
+    np.testing.assert_allclose(op.backward(np.ones_like(x), x, *parameters), slope, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

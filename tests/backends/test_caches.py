@@ -4,6 +4,7 @@ import errno
 import gc
 import multiprocessing
 import os
+import sys
 import weakref
 
 import numpy as np
@@ -120,12 +121,25 @@ def test_the_folder_is_bounded_and_other_files_are_left_alone(folder, monkeypatc
     assert disk_cache.find("59").read_bytes() == bytes([59])
 
 
+def test_memory_stops_growing_however_many_shapes_an_op_meets():
+    fused, data = ca.fuse(lambda x: x * 4.5), np.ones(3 * CAPACITY)
+
+    def blocks_after(sizes):
+        for size in sizes:
+            fused(data[:size])
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    start = blocks_after(range(100))
+    full = blocks_after(range(100, 2 * CAPACITY))
+    assert blocks_after(range(2 * CAPACITY, 3 * CAPACITY)) - full < (full - start) / 10
+
+
 def test_a_plan_outlives_every_cache(rig):
     fused = ca.fuse(lambda x: x * 1.5)
     plan = fused.bind(rig.put(X))
     for size in range(CAPACITY + 50):
         fused(np.ones(size))
-    assert len(fused._operation._cache._plans) == CAPACITY
     del fused
     cpu.compiled.cache_clear()
     cuda_backend.loaded.cache_clear()

@@ -1,12 +1,14 @@
 """A new shape repeats the planner's arithmetic, and gets just what planning it afresh would."""
 
+import statistics
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cudnn_act as ca
-from cudnn_act.calls import planning
 from cudnn_act.support.sizes import ceil_div, generalise, later
 from testkit.helpers import assert_same_bits, normal
 
@@ -54,15 +56,29 @@ def test_every_length_gets_the_bits_of_a_fresh_plan(rig, order):
             assert_same_bits(got, want)
 
 
-def test_two_thousand_lengths_are_planned_a_few_times_and_all_stay(monkeypatch):
-    op, data, w, planned = ca.fuse(formula), np.ones((2002, 8)), np.ones(8), []
-    monkeypatch.setattr(
-        planning, "Call", lambda *a, call=planning.Call: planned.append(0) or call(*a)
-    )
-    for length in range(2, 2002):
-        op(data[:length], w), op.backward(data[:length], data[:length], w)
-    assert len(planned) < 40
-    assert len(op._operation._cache._plans) == 4000
+def python_calls(function, *args):
+    """How many Python functions a call enters. Unlike its time, that is the same in every run."""
+    events, before = [], sys.getprofile()
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    try:
+        function(*args)
+    finally:
+        sys.setprofile(before)
+    return events.count("call")
+
+
+def test_two_thousand_lengths_are_planned_a_few_times_and_all_stay():
+    op, data, w = ca.fuse(lambda x, w, n: formula(x, w) * n), np.ones((2002, 8)), np.ones(8)
+
+    def step(length, number):
+        op(data[:length], w, number), op.backward(data[:length], data[:length], w, number)
+
+    # Each round has its own number, so that no call is replayed.
+    first, again = ([python_calls(step, n, number) for n in range(2, 2002)] for number in (1, 2))
+    usual = statistics.median(first)
+    assert usual < 4 * statistics.median(again)
+    assert sum(cost > 2 * usual for cost in first) < 40
+    assert max(again[1:]) < min(first)
 
 
 def test_a_new_length_is_still_checked():
