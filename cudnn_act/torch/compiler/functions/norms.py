@@ -25,18 +25,23 @@ from cudnn_act.torch.compiler.metadata import example, hints, is_always, is_row_
 UNKNOWN_OPTION = "it has an option that no kernel has"
 #: A group norm saves two float32 values for each channel of each sample.
 _LEAST_PLANE = 8
-#: After this factor, fewer than 2**48 squares cannot overflow unless their mean does.
-_SHRINK = 2.0**-24
 
 
-def _wide_variance_about(x: Value, rough: Value, missed: Value, *stages: Axes) -> Value:
-    """``variance_about``, also where the sum of the squares overflows and their mean does not.
+def _shrunk_variance(factor: float, x: Value, rough: Value, missed: Value, *stages: Axes) -> Value:
+    """``variance_about``, from deviations times ``factor``, a small power of two.
 
-    On a CPU, torch's ``var`` and batch norm add in float64.
+    The sum of their squares is then in range where that of the plain ones would overflow. torch's
+    ``var`` and batch norm get that by adding in float64, on a CPU.
     """
+    shrunk = rowwise.variance_about((x - rough) * factor, real(0.0), missed * factor, *stages)
+    return differentiated_as(shrunk / factor**2, rowwise.variance_about(x, rough, missed, *stages))
+
+
+def _variance_at_any_scale(x: Value, rough: Value, missed: Value, *stages: Axes) -> Value:
+    """It takes two sums, because tiny deviations would underflow if they were shrunk."""
     plain = rowwise.variance_about(x, rough, missed, *stages)
-    shrunk = rowwise.variance_about((x - rough) * _SHRINK, real(0.0), missed * _SHRINK, *stages)
-    return differentiated_as(where(plain < math.inf, plain, shrunk / _SHRINK**2), plain)
+    shrunk = _shrunk_variance(2.0**-24, x, rough, missed, *stages)
+    return differentiated_as(where(plain < math.inf, plain, shrunk), plain)
 
 
 def _unbiased(variance: Value, x: Value, axes: Axes, correction: float) -> Value:
@@ -71,7 +76,9 @@ PARTS = {
     "rough_mean": Entry(rowwise.rough_mean, Saves.NOTHING, is_statistic=True),
     "mean_about": Entry(rowwise.mean_about, Saves.NOTHING, is_statistic=True),
     "variance_about": Entry(rowwise.variance_about, is_statistic=True),
-    "wide_variance_about": Entry(_wide_variance_about, is_statistic=True),
+    # A norm's epsilon hides the loss of a variance below 1e-33.
+    "variance_of_many": Entry(functools.partial(_shrunk_variance, 2.0**-8), is_statistic=True),
+    "variance_at_any_scale": Entry(_variance_at_any_scale, is_statistic=True),
     "unbiased": Entry(_unbiased, Saves.NOTHING, is_statistic=True),
     "standardised": Entry(rowwise.standardised),
     "affine": Entry(_affine, addend="bias"),
@@ -116,13 +123,14 @@ def variance(
     keepdim: bool = False,
     *,
     correction: float | None = None,
-) -> Ref:
+) -> None:
     axes, to.is_squeezed = _set_axes(to, input, dim), not keepdim
     correction = int(unbiased) if correction is None else correction
     length = math.prod(example(input).shape[axis] for axis in axes)
     if isinstance(correction, Node) or not is_always(length > math.floor(correction)):
         raise Objection("it may have no degrees of freedom, for which torch has a rule of its own")
-    return to.emit("unbiased", _moments(to, input, axes)[2], input, axes, correction)
+    *_, spread = _moments(to, "variance_at_any_scale", input, axes)
+    to.emit("unbiased", spread, input, axes, correction)
 
 
 def rms_norm(
@@ -158,7 +166,7 @@ def layer_norm(
     axes, to.is_given_its_shape = _set_axes(to, input, _last(len(normalized_shape))), True
     _set_parameters(to, [weight, bias], autocast_widens=True)
     to.cost += not is_row_major(example(input))  # torch first makes it contiguous
-    rough, missed, spread = _moments(to, input, axes, variance="variance_about")
+    rough, missed, spread = _moments(to, "variance_about", input, axes)
     scale = to.emit("rsqrt", to.emit("add", spread, eps))
     y = to.emit("standardised", input, rough, missed, scale)
     if to.parameters:
@@ -247,7 +255,7 @@ def _by_channel(
     """
     within = tuple(axis for axis in to.axes if axis not in channels)
     across = tuple(axis for axis in to.axes if axis in channels)
-    rough, missed, spread = _moments(to, x, *filter(None, (within, across)))
+    rough, missed, spread = _moments(to, "variance_of_many", x, *filter(None, (within, across)))
     if running:
         news = to.emit("add", rough, missed), to.emit("unbiased", spread, x, to.axes, 1)
         for old, new in zip(running, news, strict=True):
@@ -256,10 +264,8 @@ def _by_channel(
     to.emit("scaled_about", x, rough, gain, to.emit("offset", missed, gain, bias, x, channels))
 
 
-def _moments(
-    to: Expansion, x: Node, *stages: Axes, variance: str = "wide_variance_about"
-) -> tuple[Ref, Ref, Ref]:
-    """The mean as a sum of two values, and the variance."""
+def _moments(to: Expansion, variance: str, x: Node, *stages: Axes) -> tuple[Ref, Ref, Ref]:
+    """The mean as a sum of two values, and the variance by the statement of that name."""
     rough = to.emit("rough_mean", x, *stages)
     missed = to.emit("mean_about", x, rough, *stages)
     return rough, missed, to.emit(variance, x, rough, missed, *stages)
