@@ -89,7 +89,7 @@ def without_thresholds(need, monkeypatch):
         with monkeypatch.context() as patch:
             for name in ("_OURS", "_OURS_WITH_AUTOGRAD"):
                 patch.setattr(need("cudnn_act.torch.compiler.cost_model"), name, 0)
-            patch.setattr(need("cudnn_act.torch.compiler.cost_model"), "_WORTH_REUSING", 0)
+            patch.setattr(need("cudnn_act.torch.compiler.cost_model"), "WORTH_REUSING", 0)
             yield
 
     return context

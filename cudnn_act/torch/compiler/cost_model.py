@@ -12,7 +12,8 @@ from cudnn_act.torch.compiler.metadata import example
 _OURS, _OURS_WITH_AUTOGRAD = 3, 10
 #: The passes of a region that is recomputed: forward, again, and backward.
 _PASSES_IN_A_STEP = 3
-_WORTH_REUSING = 1 << 14
+#: From this many elements on, writing over a dead input is faster than allocating.
+WORTH_REUSING = 1 << 14
 
 
 class Costs(NamedTuple):
@@ -27,11 +28,6 @@ class Costs(NamedTuple):
 
 #: A GPU's row is an estimate from an H100's bandwidth and 4 us for a call. It is not measured.
 COSTS = {"cpu": Costs(4_000, False, 16), "cuda": Costs(1_000_000, True, 2)}
-
-
-def is_worth_overwriting(elements: int) -> bool:
-    """Whether writing over a dead input of this size is faster than allocating."""
-    return elements >= _WORTH_REUSING
 
 
 def least_elements(region: Region, saves_memory: bool, is_padded: bool) -> float:

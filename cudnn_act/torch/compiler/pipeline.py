@@ -27,34 +27,38 @@ from cudnn_act.torch.compiler.normalise.simplifying import simplify
 
 def compile_graph(graph: Graph, scope: Scope) -> Callable[..., Any]:
     """The function that runs ``graph``, which it edits."""
+    # Normalise.
     higher_order.replace(graph, scope, compile_graph)
-    # Consumers on different streams would have to wait for one recomputation.
     has_streams = scope.is_outermost and streams.insert_switches(graph)
-    recomputes = scope.recompute and not has_streams
+    if has_streams:  # consumers on different streams would have to wait for one recomputation
+        scope = scope._replace(recompute=False)
     if any(torch_internals.opens_dual_level(node.target) for node in graph.nodes):
         log.left([], "it opens a level of forward-mode AD")
         forward = variants.forward(graph, [], set())
     else:
         simplify(graph, knows_autocast=scope.knows_autocast)
-
-        analysis = Analysis(graph)
-        candidates = regions(BackwardPasses(analysis), list(analysis.steps.values()))
-
-        borrowed = [*scope.borrowed, *graph.output_node().all_input_nodes]
-        memory, decided = Memory(analysis, scope.state, borrowed), set[Node]()
-        calls = list(_calls(candidates, memory, scope, decided))
-        for node in graph.nodes:
-            if node not in decided:
-                log.left_if_memory_bound(node, _objection(analysis, node))
-
-        # There is no point in dropping what a later region has come to save. The option only acts
-        # here, so it decides no region and no cut, and changes no bit.
-        results = (result for call in calls for result, _ in call.fusion.recomputable)
-        dropped = {
-            result for result in results if recomputes and storage(result) not in memory.saved
-        }
-        forward = variants.forward(graph, calls, dropped)
+        forward = _fused(graph, scope)
     return streams.scoped(forward) if has_streams else forward
+
+
+def _fused(graph: Graph, scope: Scope) -> Callable[..., Any]:
+    # Group.
+    analysis = Analysis(graph)
+    candidates = regions(BackwardPasses(analysis), list(analysis.steps.values()))
+
+    # Cut each region, and make its call. Either may fail, and its parts are then tried.
+    borrowed = [*scope.borrowed, *graph.output_node().all_input_nodes]
+    memory, decided = Memory(analysis, scope.state, borrowed), set[Node]()
+    calls = list(_calls(candidates, memory, scope, decided))
+    for node in graph.nodes:
+        if node not in decided:
+            log.left_if_memory_bound(node, _objection(analysis, node))
+
+    # Emit. There is no point in dropping what a later region has come to save. The option only acts
+    # here, so it decides no region and no cut, and changes no bit.
+    results = (result for call in calls for result, _ in call.fusion.recomputable)
+    dropped = {result for result in results if storage(result) not in memory.saved}
+    return variants.forward(graph, calls, dropped if scope.recompute else set())
 
 
 def _calls(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.torch.compiler.test_backend import assert_alike, calls_of_every_function, fused
+from tests.torch.test_modules import saved_by
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -47,6 +48,25 @@ def test_a_latent_code_may_be_stepped_before_its_heads_backward_pass(
 
     assert_alike(torch, gradient(fast(function)), gradient(function), rtol=1e-5, atol=1e-3)
     assert "recomputed" in caplog.text
+
+
+def test_an_ordinary_step_copies_no_large_leaf_that_torch_saves(torch, fast, randn, caplog):
+    def function(gate, up, weight):
+        return torch.nn.functional.linear(torch.nn.functional.silu(gate) * up, weight)
+
+    compiled, args = fast(function), [randn(8, 8, grad=True) for _ in range(3)]
+    compiled(*args)
+    with torch.profiler.profile() as profile:
+        compiled(*args).sum().backward()
+    assert "recomputed" in caplog.text
+    assert "aten::clone" not in [
+        event.name
+        for event in profile.events()
+        if event.cpu_parent and "Region" in event.cpu_parent.name
+    ]
+    assert {t.data_ptr() for t in saved_by(torch, compiled, *args)[1]} == {
+        t.data_ptr() for t in args
+    }
 
 
 @pytest.mark.parametrize("written", [0, 1])
@@ -155,9 +175,11 @@ def test_no_function_sees_a_write_that_torchs_gradient_does_not(torch, twins, fa
     for written in 0, 1:
         both = zip(gradients(compiled, written), gradients(function, written), strict=True)
         for n, (ours, theirs) in enumerate(both):
-            # torch saves an exponent, and so forbids rewriting it, but reads only its sign.
-            is_exponent = written == 1 and calls[n].__defaults__ == ("pow",)
-            if torch.equal(theirs, want[n]) and not is_exponent:
+            # An input that torch saves must stay as it is, even if its slope reads only the sign.
+            pair = list(map(leaf, values, kinds.split()))
+            is_saved = any(t.is_set_to(pair[written]) for t in saved_by(torch, calls[n], *pair)[1])
+            is_free = kinds.split()[written] == "parameter" or not is_saved
+            if is_free and torch.equal(theirs, want[n]):
                 compared += 1
                 assert_alike(torch, ours, theirs, msg=lambda m, n=n: f"call {n}: {m}")
     assert compared > len(calls)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.torch.compiler.test_backend import assert_alike, fused
+from tests.torch.compiler.test_backend import assert_alike, calls_of_every_function, fused
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
@@ -60,6 +60,20 @@ def test_all_that_see_a_rounded_value_see_the_same(torch, fast, randn, caplog, n
     exact = {"rtol": 0, "atol": 0} if name.startswith(("a_frac", "the_floor", "the_caller")) else {}
     assert_alike(torch, fast(function)(x), function(x), **exact)
     assert fused(caplog)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_no_function_jumps_or_leaves_its_domain_for_an_unrounded_operand(torch, fast, shift):
+    """This fails for an entry of the table that lacks `is_exact` or `edges`."""
+    calls, x = list(calls_of_every_function(torch)), torch.arange(-768, 768).bfloat16() / 256
+
+    def function(xs):  # no two calls share an expression, which would be rounded for both
+        return [f(x * 1.1 - shift, x.flip(0) * 0.7) for f, x in zip(calls, xs, strict=True)]
+
+    xs = [x.clone() for _ in calls]
+    for n, (ours, theirs) in enumerate(zip(fast(function)(xs), function(xs), strict=True)):
+        ours, theirs = ours[theirs.isfinite()], theirs[theirs.isfinite()]  # noqa: PLW2901
+        assert_alike(torch, ours, theirs, rtol=0.05, atol=0.08, msg=lambda m, n=n: f"{n}: {m}")
 
 
 def test_min_max_scaling_leaves_no_nan_in_a_weights_gradient(torch, fast, randn):

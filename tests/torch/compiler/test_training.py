@@ -494,6 +494,15 @@ def test_a_product_holds_autocasts_copy_and_not_its_operand(torch, fast, randn, 
         assert sizes_saved(torch, fast(function), *args) == [2, 2]
 
 
+def test_a_factor_may_be_given_by_its_name(torch, fast, randn, caplog):
+    def function(x, w):
+        a, b, c = (x.sin() * x * n for n in (2, 3, 4))
+        return a.matmul(other=w), b.bmm(mat2=w), torch.baddbmm(x, batch1=c, batch2=w)
+
+    fast(function)(randn(2, 4, 4, grad=True), randn(2, 4, 4, grad=True))
+    assert caplog.text.count("recomputed for") == 3
+
+
 def test_a_reshaped_result_is_no_view(torch, fast, randn):
     def function(x):
         return (x * x).sum(1), torch.nn.functional.group_norm(x, 2).relu()

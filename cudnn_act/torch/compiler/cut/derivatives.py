@@ -30,13 +30,15 @@ def tracked(draft: Draft, results: Collection[int]) -> set[int]:
 
 def needs(draft: Draft) -> tuple[set[int], set[int]]:
     """The values that the gradient needs, and those of them that torch saves too."""
-    flowing, found, torchs = tracked(draft, draft.results), set[int](), set[int]()
+    flowing, found, saved_by_torch = tracked(draft, draft.results), set[int](), set[int]()
     for number in flowing & draft.statements.keys():
         needed = set(_needed_by(draft, number, flowing)) - draft.scalars
         found |= needed
-        torchs |= needed if _saves_as_torch_does(draft, number) else set()
+        saved_by_torch |= needed if _saves_as_torch_does(draft, number) else set()
     copying = (step for step in draft.region.steps if step.saves_copies)
-    return found, torchs - {draft.numbers[node] for step in copying for node in step.tensors}
+    return found, saved_by_torch - {
+        draft.numbers[node] for step in copying for node in step.tensors
+    }
 
 
 def _saves_as_torch_does(draft: Draft, number: int) -> bool:

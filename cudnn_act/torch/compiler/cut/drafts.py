@@ -37,10 +37,8 @@ class Draft:
             self.numbers[step.node] = self._add(step)
             self.nodes.setdefault(self.numbers[step.node], step.node)
         tolerance = 1e-15 if self._is_wide else 1e-7
-        found, self.recovered = patterns.recovered(
-            list(self.statements.values()), len(args), tolerance
-        )
-        self.statements = dict(zip(self.statements, found, strict=True))
+        #: The names of the activations that the statements spelled out.
+        self.recovered = patterns.recover(self.statements, tolerance)
         self.results = [self.numbers[node] for node in region.results]
         # Ops outside the region see a result as it is stored, so those inside must too.
         read = {number for each in self.statements.values() for number in each.operands}
@@ -67,7 +65,7 @@ class Draft:
     @property
     def scalars(self) -> set[int]:
         """The arguments that are numbers."""
-        return {self.numbers[node] for node in self.region.numbers}
+        return {self.numbers[node] for node in self.region.scalars}
 
     def step(self, number: int) -> Step | None:
         """The step that gives a statement's value. None for the statements inside a norm."""

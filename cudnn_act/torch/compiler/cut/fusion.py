@@ -66,11 +66,11 @@ class Fusion:
     @property
     def notes(self) -> list[str]:
         """What is special about its kernel, for the log."""
-        model, overwrites, padding, _ = self.destination
+        template, overwrites, padding, _ = self.destination
         notes = [f"as {name}" for name in self.draft.recovered]
         return (
             notes
-            + [f"over {model.name}"] * overwrites
+            + [f"over {template.name}"] * overwrites
             + ["written into its padding"] * bool(padding)
         )
 
@@ -92,8 +92,8 @@ def decide(region: Region, memory: Memory, *, eager_rounding: bool) -> Fusion:
     least_elements(region.needs_gradient and any(map(memory.consumers, results)))  # at best
     destination = placing.destination(region, padding)
     # Autograd saves the tensors in this order. For `checkpoint`, it must not follow strides.
-    tensors = region.tensors if region.needs_gradient else [destination.model, *region.tensors]
-    draft = Draft(region, [*dict.fromkeys(tensors), *region.numbers], eager_rounding)
+    tensors = region.tensors if region.needs_gradient else [destination.template, *region.tensors]
+    draft = Draft(region, [*dict.fromkeys(tensors), *region.scalars], eager_rounding)
     cut = saving.cut(draft, memory, results) if region.needs_gradient else None
     least = least_elements(bool(cut and cut.consumers))
     return Fusion(region, draft, destination, cut, results, least)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from cudnn_act.decompositions import Equation, activations
 from cudnn_act.torch.compiler.functions.entry import Ref, Statement
@@ -13,24 +13,19 @@ from cudnn_act.torch.operators import key_for
 _NAMES = ("add", "mul", "div", "pow", "square", "elu", "erf", "sigmoid", "softplus", "tanh")
 
 
-def recovered(
-    statements: Sequence[Statement], arguments: int, tolerance: float
-) -> tuple[list[Statement], list[str]]:
-    """Replace the last statement of each activation by its op. Also gives the names of those ops.
+def recover(statements: dict[int, Statement], tolerance: float) -> list[str]:
+    """Replace the last statement of each activation by its op, and give the names of those ops.
 
     The earlier statements stay, since others may read their values.
     """
-    found, names = list(statements), []
-    for result, op, x, parameters in activations(
-        _equations(statements, arguments), _number_of, tolerance
-    ):
-        found[result.number - arguments] = Statement(OWN, (key_for(op), x, *parameters), {})
-        names.append(op.__name__)
-    return found, names
+    found = list(activations(_equations(statements), _number_of, tolerance))
+    for result, op, x, parameters in found:
+        statements[result.number] = Statement(OWN, (key_for(op), x, *parameters), {})
+    return [op.__name__ for _, op, _, _ in found]
 
 
-def _equations(statements: Sequence[Statement], arguments: int) -> Iterator[Equation]:
-    for number, statement in enumerate(statements, arguments):
+def _equations(statements: dict[int, Statement]) -> Iterator[Equation]:
+    for number, statement in statements.items():
         name, args = statement.name, statement.args
         if name in _NAMES and not (statement.kwargs or statement.before or statement.after):
             is_plain_elu = name == "elu" and args[1:] == (1.0,)

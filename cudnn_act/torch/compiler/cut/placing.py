@@ -57,14 +57,14 @@ class Padding(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """By default, a kernel allocates its results in the memory order of ``model``, an input."""
+    """By default, a kernel allocates its results in the memory order of ``template``, an input."""
 
-    model: Node
-    #: The first result goes over the model.
+    template: Node
+    #: The first result goes over the template.
     overwrites: bool = False
     #: The only result goes into this.
     padding: Padding | None = None
-    #: The results are row-major, and only take their shape from the model.
+    #: The results are row-major, and only take their shape from the template.
     is_row_major: bool = False
 
 
@@ -74,8 +74,8 @@ def destination(region: Region, padding: Padding | None) -> Destination:
     for node in sorted(region.tensors, key=elements, reverse=True):
         if _sets_order(node, region):
             return Destination(node, padding=padding)
-    if model := _row_major_model(region):
-        return Destination(model, padding=padding, is_row_major=True)
+    if template := _row_major_template(region):
+        return Destination(template, padding=padding, is_row_major=True)
     raise Objection("its result would not have the strides that torch gives it")
 
 
@@ -93,13 +93,13 @@ def _sets_order(node: Node, region: Region) -> bool:
     value = example(node)
     dtype = torch_tensors.dtype_of(value)
     strides = tuple(step * dtype.size for step in hints(value.stride()))
-    model = Spec(numpy_arrays.LIBRARY, HOST, dtype, hints(value.shape), strides)
+    template = Spec(numpy_arrays.LIBRARY, HOST, dtype, hints(value.shape), strides)
 
     def fits(result: Node) -> bool:
         shape, step = kernels_shape(region, result), region.analysis.steps[result]
         if value.ndim > len(shape):
             return False
-        found = enumerate(dense_like(model, shape, dtype).strides, -len(shape))
+        found = enumerate(dense_like(template, shape, dtype).strides, -len(shape))
         kept = (n for axis, n in found if not (step.is_squeezed and axis in step.axes))
         return has_strides(example(result), [n // dtype.size for n in kept])
 
@@ -107,7 +107,7 @@ def _sets_order(node: Node, region: Region) -> bool:
     return dtype.is_float and not is_split_otherwise and all(map(fits, region.results))
 
 
-def _row_major_model(region: Region) -> Node | None:
+def _row_major_template(region: Region) -> Node | None:
     """If all results are row-major, an input that has the shape over which the kernel runs.
 
     torch's norms and softmax give such results for a transposed input too.
@@ -118,8 +118,8 @@ def _row_major_model(region: Region) -> Node | None:
         return has_strides(example(result), c_strides(shape, 1))
 
     whole = example(region.largest)
-    models = (node for node in region.tensors if same_shape(example(node), whole))
-    floats = (node for node in models if example(node).is_floating_point())
+    templates = (node for node in region.tensors if same_shape(example(node), whole))
+    floats = (node for node in templates if example(node).is_floating_point())
     return next(floats, None) if all(map(is_plain, region.results)) else None
 
 
@@ -127,9 +127,7 @@ def _dead_input(region: Region) -> Node | None:
     """An input that has the first result's layout, and whose memory nothing else can reach."""
     result = example(region.results[0])
     size = math.prod(result.shape)
-    if region.needs_gradient or (
-        isinstance(size, int) and not cost_model.is_worth_overwriting(size)
-    ):
+    if region.needs_gradient or (isinstance(size, int) and size < cost_model.WORTH_REUSING):
         return None
     if any(step.axes != (-1,) for step in region.rowwise):  # it may take several passes
         return None

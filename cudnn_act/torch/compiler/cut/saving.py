@@ -49,7 +49,7 @@ class Cut(NamedTuple):
     #: The saved arguments that are copied first, if they are leaves of autograd's graph.
     copied: list[int]
     #: The values on which the gradient depends. Only these have second derivatives.
-    curved: set[int]
+    has_curvature: set[int]
     #: For each result that can be recomputed, the later ops that would save it.
     consumers: dict[int, list[Node]]
 
@@ -120,16 +120,18 @@ class Memory:
 
 def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut:
     """The cheapest cut, or an ``Objection``. ``results`` are as later ops get them."""
-    needs, torchs = derivatives.needs(draft)
-    prices = _prices(draft, memory, results, torchs)
+    needs, saved_by_torch = derivatives.needs(draft)
+    prices = _prices(draft, memory, results, saved_by_torch)
     consumers: dict[int, list[Node]] = {}
     for number, node in zip(draft.results, results, strict=True):
         if 0 < prices[number] < _FORBIDDEN and memory.consumers(node):
             consumers.setdefault(number, []).extend(memory.consumers(node))
 
-    # An input that torch saves too is free as it is. It only has a price as a source of others.
+    # A parameter that torch saves too is free as it is. It only has a price as a source of others.
     free = {
-        n for n in needs & torchs if n < len(draft.args) and prices.get(n, _FORBIDDEN) < _FORBIDDEN
+        n
+        for n in needs & saved_by_torch
+        if n < len(draft.args) and prices.get(n, _FORBIDDEN) < _FORBIDDEN
     }
     wanted = (needs - free) | consumers.keys()
     chosen = _minimum_cut(draft, memory, prices, wanted)
@@ -142,66 +144,77 @@ def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut:
     return Cut(
         saved,
         _by_result(draft, sources),
-        _copied(draft, saved, set(used) - chosen, torchs),
+        _copied(draft, memory, saved, set(used) - chosen, saved_by_torch),
         derivatives.tracked(draft, needs),
         {number: nodes for number, nodes in consumers.items() if number not in chosen},
     )
 
 
-def _copied(draft: Draft, saved: list[int], recomputed: set[int], torchs: set[int]) -> list[int]:
+def _copied(
+    draft: Draft, memory: Memory, saved: list[int], recomputed: set[int], saved_by_torch: set[int]
+) -> list[int]:
     """The saved inputs whose later values could spoil a gradient that torch gets right.
 
     Autograd does not notice when a leaf is rewritten by a fused optimizer, through ``.data`` or by
-    NumPy. That matters if torch does not save the leaf, or if other values are computed from it.
+    NumPy. That matters if torch does not save the leaf, or if it is a weight from which other
+    values are computed again. A weight is a parameter, a buffer, or any input that is broadcast.
     """
+    region, found = draft.region, []
     read = {n for number in recomputed - draft.scalars for n in draft.statements[number].operands}
-    inputs = map(draft.numbers.get, filter(draft.region.analysis.is_an_input, draft.region.tensors))
-    return sorted({n for n in saved if n in read or n not in torchs}.intersection(inputs))
+    for node in filter(region.analysis.is_an_input, region.tensors):
+        is_weight = memory.is_state(node) or elements(node) < elements(region.largest)
+        if (n := draft.numbers[node]) in saved and (
+            n not in saved_by_torch or (is_weight and n in read)
+        ):
+            found.append(n)
+    return found
 
 
 def _overwritten(node: Node) -> Objection:
     return Objection(f"its gradient would need {node.name}, which may be overwritten")
 
 
-def _prices(draft: Draft, memory: Memory, results: list[Node], torchs: set[int]) -> dict[int, int]:
-    """What it costs to save each value. ``torchs`` are the values that torch would save."""
+def _prices(
+    draft: Draft, memory: Memory, results: list[Node], saved_by_torch: set[int]
+) -> dict[int, int]:
+    """What it costs to save each value."""
     prices = {n: _INTERMEDIATE * draft.elements(n) * draft.dtype(n).size for n in draft.statements}
     for number, node in zip(draft.results, results, strict=True):
         # torch saves what is inside a padding, and not the padded tensor.
-        is_torchs = number in torchs and node in draft.numbers
-        price = _price_of_result(draft.region, memory, node, is_torchs)
+        is_saved_by_torch = number in saved_by_torch and node in draft.numbers
+        price = _price_of_result(draft.region, memory, node, is_saved_by_torch)
         prices[number] = price if price == _FORBIDDEN else min(prices[number], price)
-    return prices | _prices_of_arguments(draft, memory, torchs)
+    return prices | _prices_of_arguments(draft, memory, saved_by_torch)
 
 
-def _prices_of_arguments(draft: Draft, memory: Memory, torchs: set[int]) -> dict[int, int]:
+def _prices_of_arguments(draft: Draft, memory: Memory, saved_by_torch: set[int]) -> dict[int, int]:
     """Only for those that must not be saved, and those that would be copied."""
     region, analysis, prices = draft.region, draft.region.analysis, {}
     targets = [step.target for step in region.steps]  # which the kernel leaves as they are
     for node in region.tensors:
         number, value = draft.numbers[node], example(node)
         # Whether a tracked input is a leaf can change from call to call, so it has no say here.
-        is_leaf = memory.is_state(node) or (analysis.is_an_input(node) and not value.requires_grad)
-        if (memory.is_borrowed(node) and number not in torchs) or (
+        is_leaf = analysis.is_an_input(node) and not value.requires_grad
+        if (memory.is_borrowed(node) and number not in saved_by_torch) or (
             node not in targets and analysis.may_be_overwritten(node, region.last)
         ):
             prices[number] = _FORBIDDEN
-        elif is_leaf:
+        elif memory.is_state(node) or (is_leaf and number not in saved_by_torch):
             prices[number] = _COPY * elements(node) * value.itemsize
     return prices
 
 
-def _price_of_result(region: Region, memory: Memory, node: Node, is_torchs: bool) -> int:
+def _price_of_result(region: Region, memory: Memory, node: Node, is_saved_by_torch: bool) -> int:
     step = region.analysis.steps.get(node)
-    is_torchs = is_torchs or bool(step and step.saves_result)
+    is_saved_by_torch = is_saved_by_torch or bool(step and step.saves_result)
     consumers = memory.consumers(node)
     if region.analysis.may_be_overwritten(node, region.last):
-        if is_torchs:  # torch's own gradient would see the write, or fail
+        if is_saved_by_torch:  # torch's own gradient would see the write, or fail
             raise _overwritten(node)
         return _FORBIDDEN
     if memory.is_saved_by_a_step(node, region.nodes) or (consumers and not is_only_read(node)):
         return 0
-    if consumers or is_torchs or not memory.is_borrowed(node):
+    if consumers or is_saved_by_torch or not memory.is_borrowed(node):
         return _RESULT * elements(node) * int(example(node).itemsize)
     return _FORBIDDEN
 

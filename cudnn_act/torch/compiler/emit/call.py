@@ -40,8 +40,8 @@ class RegionCall:
         ]
         self._verdicts = Memo[object, bool](256)
         #: The positions of the numbers that only a call reveals, and the largest that torch takes.
-        self._numbers = list(map(args.index, region.numbers))
-        dtypes = (step.dtype for step in region.steps if step.numbers)
+        self._scalars = list(map(args.index, region.scalars))
+        dtypes = (step.dtype for step in region.steps if step.scalars)
         self._largest = min((torch.finfo(dtype).max for dtype in dtypes), default=math.inf)
         needs_autocast = any(step.needs_autocast for step in region.steps)
         self._autocast_device = example(region.last).device.type if needs_autocast else None
@@ -56,9 +56,13 @@ class RegionCall:
                 [self._kernel.in_groups(v) if n in grouped else v for n, v in enumerate(own)]
             )
         try:
-            return self._gradient.track(own) if self._gradient else self._kernel.launch(own)[0]
+            return (
+                self._gradient.track(own)
+                if self._gradient
+                else self._kernel.profiled_launch(own)[0]
+            )
         except ValueError:
-            if not self._numbers:
+            if not self._scalars:
                 raise
         # Our op has refused a number, as `celu` does an infinite alpha, before it wrote anything.
         return self._fallback(*values)  # type: ignore[no-any-return]
@@ -72,7 +76,7 @@ class RegionCall:
                 return False
         if self._autocast_device and not torch.is_autocast_enabled(self._autocast_device):
             return False
-        if self._numbers and any(self._largest < abs(values[n]) < math.inf for n in self._numbers):
+        if self._scalars and any(self._largest < abs(values[n]) < math.inf for n in self._scalars):
             return False
         seen = tuple(
             [((t := values[n]).dtype, t.requires_grad, t.shape, t.stride()) for n in self._checked]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -107,6 +108,7 @@ class Gradient:
                 Recomputation(fill, [known[n] for n in sources], results[place])
                 for place, fill, sources in self._refills
             ]
+            results[0].grad_fn.recomputations = list(map(weakref.ref, recomputations))
         for n in self._hookable:  # a node of its own only runs when it has a gradient
             results = (*results[:n], *_stand_ins([results[n]], results[n]), *results[n + 1 :])
         return *results, *recomputations
@@ -120,13 +122,13 @@ class Gradient:
                 n in copied and torch_internals.is_of_a_leaf(value)
             ):
                 new[n] = value.detach().clone()
-        if tracked := [n for n in new if n in self._cut.curved and values[n].requires_grad]:
+        if tracked := [n for n in new if n in self._cut.has_curvature and values[n].requires_grad]:
             made = _stand_ins([new[n] for n in tracked], *[values[n] for n in tracked])
             new.update(zip(tracked, made, strict=True))
         return [new.get(n, value) for n, value in enumerate(values)]
 
     def forward(self, ctx: Any, operands: list[Any], values: Sequence[Any]) -> tuple[Tensor, ...]:
-        results, stored = self._kernel.launch(values)
+        results, stored = self._kernel.profiled_launch(values)
         saved = [operands[n] for n in self._saved]
         for n in self._kernel.saved:  # a kernel stores a condition as bytes
             saved.append(
@@ -139,7 +141,7 @@ class Gradient:
             saved.append(torch.empty(0, self._checksum, device="cpu"))
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)  # None is a zero that the kernel need not read
-        ctx.gradient, ctx.has_saved = self, bool(saved)
+        ctx.gradient, ctx.has_saved, ctx.recomputations = self, bool(saved), ()
         ctx.unsaved = [None if n in self._saved else each for n, each in enumerate(operands)]
         return tuple(results)
 
@@ -150,7 +152,11 @@ class Gradient:
             if dy is not None:
                 reached |= arguments
         wanted = [n for n, need in enumerate(ctx.needs_input_grad[2:]) if need and n in reached]
-        saved = ctx.saved_tensors if ctx.has_saved else ()  # or a second pass would be an error
+        for reference in ctx.recomputations:
+            if pending := reference():  # a later pass may need it, after an optimizer's step
+                pending.copy_leaves()
+        # After one backward pass, reading `saved_tensors` raises even if nothing was saved.
+        saved = ctx.saved_tensors if ctx.has_saved else ()
         found = {n: dys[self._from_dy[n]] for n in wanted if n in self._from_dy}
         if rest := sorted({self._from_argument.get(n, n) for n in wanted if n not in found}):
             wrt = tuple([self._names[n] for n in rest])

@@ -38,13 +38,13 @@ class Kernel:
 
     def __init__(self, fusion: Fusion) -> None:
         region, draft, cut = fusion.region, fusion.draft, fusion.cut
-        model, self._overwrites, self.padding, self._is_row_major = fusion.destination
-        self._model = draft.numbers[model]
+        template, self._overwrites, self.padding, self._is_row_major = fusion.destination
+        self._template = draft.numbers[template]
         saved = {n: draft.dtype(n) for n in (cut.saved if cut else ()) if n in draft.statements}
         self.body = Body(
             log.names(region.shown),
             draft.statements,
-            draft.dtype(self._model),
+            draft.dtype(self._template),
             saved,
             cut.by_result if cut else (),
         )
@@ -52,7 +52,7 @@ class Kernel:
         self._stored, self.saved = len(stored), list(map(stored.index, saved))
         #: For each argument that is a running statistic, the place of its new value.
         self._updates = {n: stored.index(new) for n, new in draft.updates.items()}
-        leading = sum(example(node).is_floating_point() for node in draft.args[: self._model])
+        leading = sum(example(node).is_floating_point() for node in draft.args[: self._template])
         self._operation = operation_of(
             self.body, range(len(draft.args)), draft.typed(stored), leading
         )
@@ -78,11 +78,11 @@ class Kernel:
         ]
         if self.padding:
             shapes = (same_shape(example(node), example(region.results[0])) for node in draft.args)
-            self._model = next(n for n, fits in enumerate(shapes) if fits)
+            self._template = next(n for n, fits in enumerate(shapes) if fits)
         has_views = self._groups or any(result.is_squeezed for result in self.results)
         self._stores_its_results = not (cut or has_views) and stored == draft.results
         self._check(fusion)
-        self.launch = profiled(self.body.name, self._launch)
+        self.profiled_launch = profiled(self.body.name, self.launch)
 
     def _check(self, fusion: Fusion) -> None:
         region, draft = fusion.region, fusion.draft
@@ -106,18 +106,18 @@ class Kernel:
             if shapes[result.place] != (self._split(wanted) if self._groups else wanted):
                 raise Objection("its result has another shape than its arguments broadcast to")
 
-    def _launch(self, values: tuple[Any, ...]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    def launch(self, values: tuple[Any, ...]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The region's results, and all that the kernel has stored."""
-        model, outs, padded = values[self._model], [], None
+        template, outs, padded = values[self._template], [], None
         if self.padding:
-            padded = self.padding.empty(model)
+            padded = self.padding.empty(template)
             outs = [self.padding.inside(padded, fills=True)]
-        elif self._overwrites and not (torch_internals.is_watched() or is_frozen(model)):
-            outs = [model.detach()]  # or it could be a view, which autograd treats otherwise
+        elif self._overwrites and not (torch_internals.is_watched() or is_frozen(template)):
+            outs = [template.detach()]  # so that autograd does not take the result for a view
         elif self._is_row_major:
-            sizes = list(enumerate(model.shape, -model.ndim))
+            sizes = list(enumerate(template.shape, -template.ndim))
             outs = [
-                model.new_empty(
+                template.new_empty(
                     [1 if axis in each.axes else n for axis, n in sizes], dtype=each.dtype
                 )
                 for each in dict.fromkeys(self.results)

@@ -24,11 +24,14 @@ class Kept(NamedTuple):
 
     tensor: Tensor
     version: int
+    #: Whether it is a leaf that requires grad, or a view of one.
+    is_trained: bool
 
     @classmethod
     def of(cls, tensor: Tensor) -> Kept:
         # A result that held its own node would be a cycle, which frees nothing.
-        return cls(tensor if tensor.is_leaf else tensor.detach(), torch_internals.writes_to(tensor))
+        kept = tensor if tensor.is_leaf else tensor.detach()
+        return cls(kept, torch_internals.writes_to(tensor), _is_trained(tensor))
 
     def unpack(self) -> Tensor:
         return _unchanged(self.tensor, self.version)
@@ -47,6 +50,7 @@ class Hooked:
     def __init__(self, tensor: Tensor, hooks: SavedHooks) -> None:
         self._memory = weakref.ref(tensor.untyped_storage())
         self._version = torch_internals.writes_to(tensor)
+        self.is_trained = _is_trained(tensor)
         self._packed, self._unpack = hooks[0](tensor), hooks[1]
         self._fetched: Tensor | None = None
 
@@ -71,6 +75,10 @@ class _HandedOn(NamedTuple):
         return self.hook(self.packed)
 
 
+def _is_trained(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch_internals.is_of_a_leaf(tensor)
+
+
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     if (now := torch_internals.writes_to(tensor)) != version:
         raise RuntimeError(
@@ -87,7 +95,7 @@ class Recomputation:
     A source is a number, or a tensor that is ``Kept`` or ``Hooked``.
     """
 
-    def __init__(self, fill: Callable[..., object], sources: Sequence[object], result: Tensor):
+    def __init__(self, fill: Callable[..., object], sources: list[object], result: Tensor):
         self._fill, self._sources = fill, sources
         self._memory = weakref.ref(result.untyped_storage())
         self._layout = result.shape, result.stride(), result.dtype, result.device
@@ -100,6 +108,12 @@ class Recomputation:
             return None
         self._views += 1
         return _Dropped(self, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def copy_leaves(self) -> None:
+        """Make it independent of sources that an optimizer may rewrite."""
+        for n, source in enumerate(self._sources):
+            if isinstance(source, Kept | Hooked) and source.is_trained:
+                self._sources[n] = Kept.of(source.peek().detach().clone())
 
     def result(self) -> Tensor:
         if (result := self._cached) is None:

@@ -58,7 +58,7 @@ class Saves(enum.Enum):
     RESULT_IF_IN_PLACE = enum.auto()
     #: Each factor, if the other requires grad.
     FACTORS = enum.auto()
-    #: The divisor, and if that requires grad also the dividend.
+    #: For a quotient of two arguments: the divisor, and if that requires grad also the dividend.
     DIVISOR = enum.auto()
     #: The tensor of bools by which it selects.
     CONDITION = enum.auto()
@@ -88,7 +88,7 @@ class Entry(NamedTuple):
     factors: tuple[tuple[int, str], ...] = ()
 
     #: Takes a saved result and then the formula's arguments. Gives that result, with derivatives
-    #: that do not read the input's value.
+    #: that do not read the input's value. Without this, a region saves the input in any case.
     by_result: Callable[..., Value] | None = None
     #: The name of a parameter that is only added to the rest, so that no derivative needs it.
     addend: str | None = None
@@ -97,7 +97,8 @@ class Entry(NamedTuple):
 
     #: It compares or rounds, so its operands must be exactly torch's, rounded to their dtype.
     is_exact: bool = False
-    #: Takes a call's arguments, and gives those for which it has a pole or the end of its domain.
+    #: Takes a call's arguments, and gives those in which it has a pole or an end of its domain. All
+    #: that leads to such an operand is rounded as in eager mode.
     edges: Callable[..., Sequence[object]] | None = None
     #: Whether torch's CPU kernel first rounds a number to the dtype of a 16-bit tensor. By default
     #: the exact functions do, and no others.

@@ -70,7 +70,7 @@ def _logic(formula: Callable[..., Any], *aliases: str) -> Entry:
     return Entry(formula, Saves.NOTHING, kind=Kind.LOGIC, aliases=aliases)
 
 
-def _sum(formula: Callable[..., Any], **fields: Any) -> Entry:
+def _additive(formula: Callable[..., Any], **fields: Any) -> Entry:
     return Entry(formula, Saves.NOTHING, cpu_rounds_numbers=True, **fields)
 
 
@@ -112,6 +112,11 @@ def _edges_of_pow(*args: object, **named: object) -> Sequence[object]:
     return () if is_polynomial else given
 
 
+def _edges_of_softplus(input: Node, beta: object = 1, threshold: object = 20) -> Sequence[object]:
+    """It jumps at its threshold, by too little to see if that is as high as usual."""
+    return () if isinstance(threshold, int | float) and threshold >= 20 else [input]
+
+
 def _softshrink(to: Expansion, input: Node, lambd: object = 0.5) -> None:
     to.emit("softshrink", input, lambd, to.dtype, example(input).device.type)
 
@@ -144,13 +149,13 @@ FUNCTIONS: dict[str, Entry] = {
         Entry(real, Saves.NOTHING, effect=Effect.VIEW, kind=Kind.CAST),
     ),
     # Arithmetic
-    "add": _sum(lambda input, other, *, alpha=1: real(input) + _scaled(other, alpha)),
-    "sub": _sum(
+    "add": _additive(lambda input, other, *, alpha=1: real(input) + _scaled(other, alpha)),
+    "sub": _additive(
         lambda input, other, *, alpha=1: real(input) - _scaled(other, alpha),
         aliases=("subtract",),
         takes_bools=False,
     ),
-    "rsub": _sum(
+    "rsub": _additive(
         lambda input, other, *, alpha=1: real(other) - _scaled(input, alpha), takes_bools=False
     ),
     "neg": Entry(lambda input: -input, Saves.NOTHING, aliases=("negative",)),
@@ -175,7 +180,7 @@ FUNCTIONS: dict[str, Entry] = {
     # Elementary functions
     "exp": _saving_result(ops.exp, lambda y: y, _SLOW),
     "expm1": _saving_result(ops.expm1, lambda y: y + 1, _SLOW),
-    "tan": _saving_result(ops.tan, lambda y: 1 + y * y, _SLOW),
+    "tan": _saving_result(ops.tan, lambda y: 1 + y * y, _SLOW, edges=_all),
     "tanh": _saving_result(ops.tanh, _by_result(ops.tanh).slope, _SLOW),
     **{op.__name__: _of(op, cost=_SLOW) for op in (ops.sin, ops.cos, ops.sinh, ops.cosh, ops.erf)},
     **{op.__name__: _of(op, cost=_SLOW, edges=_all) for op in (ops.log, ops.log1p)},
@@ -199,7 +204,9 @@ FUNCTIONS: dict[str, Entry] = {
     "selu": _exponential_unit(ops.selu, lambda input: ops.selu(input)),
     "gelu": Entry(lambda input, approximate="none": ops.gelu(input, approximate), cost=_SLOW),
     "softplus": Entry(
-        lambda input, beta=1.0, threshold=20.0: kinks.softplus(input, beta, threshold), cost=_SLOW
+        lambda input, beta=1.0, threshold=20.0: kinks.softplus(input, beta, threshold),
+        cost=_SLOW,
+        edges=_edges_of_softplus,
     ),
     "relu": _of(kinks.relu, Saves.RESULT, by_result=_by_result(kinks.relu)),
     "relu6": Entry(lambda input: _flat_at_nan(ops.relu6(input))),
@@ -269,8 +276,11 @@ FUNCTIONS: dict[str, Entry] = {
         expand=norms.rotation,
     ),
     # The rest are left to torch.
-    **_each("linear matmul mm bmm", _product(Saves.FACTORS, (0, "input"), (1, "weight"))),
-    **_each("addmm baddbmm", _product(Saves.FACTORS, (1, "mat1"), (2, "mat2"))),
+    "linear": _product(Saves.FACTORS, (0, "input"), (1, "weight")),
+    "matmul": _product(Saves.FACTORS, (0, "input"), (1, "other")),
+    **_each("mm bmm", _product(Saves.FACTORS, (0, "input"), (1, "mat2"))),
+    "addmm": _product(Saves.FACTORS, (1, "mat1"), (2, "mat2")),
+    "baddbmm": _product(Saves.FACTORS, (1, "batch1"), (2, "batch2")),
     **_each(
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
         _product(Saves.INPUTS, (0, "input"), (1, "weight")),
@@ -301,7 +311,8 @@ FUNCTIONS: dict[str, Entry] = {
     ),
     **_each("size dim numel stride sym_float sym_int", Entry(effect=Effect.QUERY)),
 }
-#: These change a tensor's shape, strides or place in autograd. Its example value has only the last.
+#: These change a tensor's shape, strides or place in autograd. Its example value then shows only
+#: its final state.
 RESHAPING = frozenset(
     """as_strided_ detach_ requires_grad_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_
     transpose_ unsqueeze_""".split()  # noqa: SIM905

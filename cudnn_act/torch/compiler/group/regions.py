@@ -16,7 +16,7 @@ from cudnn_act.torch.compiler.metadata import elements, example, hints, laid_out
 
 #: Compile time grows faster than a kernel's length, and a gradient has two operands per tensor.
 _MOST_STEPS, _MOST_TENSORS = 48, 24
-#: A norm has three reductions and its gradient two more, and a row kernel takes 12.
+#: A row kernel holds 12 reductions. A norm needs three, and two more for its gradient.
 _MOST_REDUCING_STEPS = 3
 
 
@@ -31,7 +31,7 @@ class Region:
         self.computed = [step for step in self.steps if not step.is_alias]
         #: What it takes from outside, and what it has to store.
         self.tensors = self._outside(node for step in self.steps for node in step.tensors)
-        self.numbers = self._outside(node for step in self.steps for node in step.numbers)
+        self.scalars = self._outside(node for step in self.steps for node in step.scalars)
         self.results = [
             step.node for step in self.steps if not step.node.users.keys() <= self.nodes
         ]
@@ -40,9 +40,9 @@ class Region:
 
     @functools.cached_property
     def others(self) -> list[Node]:
-        """What only torch's own ops need of it, such as the model of a ``type_as``."""
+        """The inputs that only torch's own ops read, such as ``y`` in ``x.type_as(y)``."""
         given = self._outside(node for step in self.steps for node in step.node.all_input_nodes)
-        return [node for node in given if node not in self.tensors and node not in self.numbers]
+        return [node for node in given if node not in self.tensors and node not in self.scalars]
 
     @functools.cached_property
     def largest(self) -> Node:

@@ -8,6 +8,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -52,7 +53,7 @@ class Step(Expansion):
     call: NodeCall
     #: The nodes of its tensors, and those of its symbolic numbers.
     tensors: list[Node]
-    numbers: list[Node]
+    scalars: list[Node]
 
     @functools.cached_property
     def is_alias(self) -> bool:
@@ -198,22 +199,23 @@ def _step(node: Node, call: NodeCall) -> Step:
     call = call._replace(args=tuple(map(_as_sizes, call.args)))
     entry, given = call.entry, (*call.args, *call.kwargs.values())
     nodes = [each for each in given if isinstance(each, Node)]
-    numbers = list(filter(holds_a_number, nodes))
-    tensors = [each for each in nodes if each not in numbers]
+    scalars = list(filter(holds_a_number, nodes))
+    tensors = [each for each in nodes if each not in scalars]
     _check_tensors(node, entry, tensors)
     dtype = example(node).dtype
     step = Step(
-        node=node, call=call, tensors=tensors, numbers=numbers, dtype=dtype, cost=entry.cost
+        node=node, call=call, tensors=tensors, scalars=scalars, dtype=dtype, cost=entry.cost
     )
+    named = {_NUMPYS_NAMES.get(k, k) if entry.expand else k: v for k, v in call.kwargs.items()}
+    function: Any = functools.partial(entry.expand, step) if entry.expand else entry.formula
     try:
-        if entry.expand:
-            named = {_NUMPYS_NAMES.get(name, name): value for name, value in call.kwargs.items()}
-            entry.expand(step, *call.args, **named)
-        elif entry.formula:
-            inspect.signature(entry.formula).bind(*call.args, **call.kwargs)
-            step.emit(call.name, *call.args, **call.kwargs)
+        inspect.signature(function).bind(*call.args, **named)
     except TypeError:
         raise Objection(UNKNOWN_OPTION) from None
+    if entry.expand:
+        function(*call.args, **named)
+    else:
+        step.emit(call.name, *call.args, **named)
     if call.name == OWN:
         step.axes = _reduced_axes(call)
     _check_constants(step, given)
