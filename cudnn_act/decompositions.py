@@ -156,24 +156,24 @@ def _multiplied_out(name: str, operands: Sequence[_Polynomial]) -> _Polynomial |
     return _product(a, b) if name == "mul" else None
 
 
-class _Expansion(NamedTuple):
+class _Expanded(NamedTuple):
     """A value as a polynomial in some ``x``, which lies ``depth`` equations before it."""
 
     polynomial: _Polynomial
     depth: int
 
 
-_ITSELF = _Expansion(_X, 0)
+_ITSELF = _Expanded(_X, 0)
 
 
-def _expanded(name: str, operands: Sequence[Any]) -> _Expansion | None:
+def _expanded(name: str, operands: Sequence[Any]) -> _Expanded | None:
     """``operands`` has None for each one that has no expansion in this ``x``."""
     if None in operands:
         return None
     polynomials, depths = zip(*operands, strict=True)
     depth = 1 + max(depths)
     polynomial = _multiplied_out(name, polynomials) if depth <= _MOST_DEPTH else None
-    return polynomial and _Expansion(polynomial, depth)
+    return polynomial and _Expanded(polynomial, depth)
 
 
 def activations(
@@ -186,16 +186,16 @@ def activations(
     ``x`` and ``x * 1``, the earliest of them comes first.
     """
     # For each value, its expansions by their x. Every value is also an x itself.
-    known: dict[Any, dict[Any, _Expansion]] = {}
+    known: dict[Any, dict[Any, _Expanded]] = {}
     # For each operand that is a number, its expansion in any other x.
-    numbers: dict[Any, _Expansion] = {}
+    numbers: dict[Any, _Expanded] = {}
     for result, name, operands in equations:
-        xs: dict[Any, _Expansion] = {}
+        xs: dict[Any, _Expanded] = {}
         for operand in operands:
             if operand not in known:
                 known[operand] = {operand: _ITSELF}
                 if (number := number_of(operand)) is not None:
-                    numbers[operand] = _Expansion(_constant(number), 0)
+                    numbers[operand] = _Expanded(_constant(number), 0)
             xs |= known[operand]
         found = {}
         for x in xs:

@@ -54,7 +54,7 @@ class Goal(NamedTuple):
     operand: Operand
 
 
-class _Domain(NamedTuple):
+class _Extent(NamedTuple):
     """The elements that a collective works on."""
 
     #: The shape of the collective's operand.
@@ -126,7 +126,7 @@ class _Planner:
         #: By their positions in the program, the values that are in memory.
         self._stored: dict[int, Operand] = {}
         #: By their positions, the collectives that need a kernel.
-        self._domains: dict[int, _Domain] = {}
+        self._domains: dict[int, _Extent] = {}
         self._lowered = self._simplified(lowered)
         self._instructions = self._lowered.program.instructions
         #: The goals that are yet to be filled, each with the position of its value.
@@ -189,12 +189,12 @@ class _Planner:
         walk = self._call.shapes.walk(leaf, Walk(spec.shape, spec.strides))
         return self._spread(walk.shape, Operand(slot, spec.dtype, walk.strides, walk.offset))
 
-    def _domain(self, leaf: int) -> _Domain:
+    def _domain(self, leaf: int) -> _Extent:
         across = self._call.trace.graph.across(leaf)
         assert across is not None
         shape = self._padded(self._call.shapes.broadcast(across.operand))
         axes = (self._rank + axis for axis in across.axes if -axis <= self._rank)
-        return _Domain(shape, tuple(axis for axis in axes if shape[axis] != 1))
+        return _Extent(shape, tuple(axis for axis in axes if shape[axis] != 1))
 
     # What to do next
 
@@ -288,7 +288,7 @@ class _Planner:
 
     # The kinds of pass
 
-    def _together(self, domain: _Domain, *, with_sums: bool) -> tuple[Lowered, Layout]:
+    def _together(self, domain: _Extent, *, with_sums: bool) -> tuple[Lowered, Layout]:
         """One pass for the collectives of this domain, and for the goals that need no others.
 
         If ``with_sums`` is set, the pass also takes sums across its rows, such as the gradients of
@@ -319,13 +319,13 @@ class _Planner:
         targets = (*(goal.operand for _, goal in goals), *map(self._destination, kept))
         return lowered, Layout(domain.shape, inputs, targets, tuple(map(self._destination, summed)))
 
-    def _is_very_short(self, domain: _Domain) -> bool:
+    def _is_very_short(self, domain: _Extent) -> bool:
         """Whether the domain has one axis, so short that each slice can be its own operand."""
         arrays = len(self._stored) + len(self._goals) + len(self._domains)
         is_small = domain.length * self._lowered.program.flops <= _MOST_UNROLLED_FLOPS
         return len(domain.axes) == 1 and is_small and domain.length * arrays <= MAX_ARRAYS
 
-    def _unroll(self, domain: _Domain) -> None:
+    def _unroll(self, domain: _Extent) -> None:
         """Reduce a very short axis in an elementwise pass that repeats the work for each slice."""
         (lowered, layout), (axis,) = self._together(domain, with_sums=False), domain.axes
         length = fixed(domain.length)

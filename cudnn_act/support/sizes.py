@@ -75,10 +75,10 @@ def later(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     call = f"{recorder.text(function)}({', '.join(map(recorder.text, args))})"
     name = f"r{len(recorder.postponed)}"
     recorder.postponed.append(f"{name} = {call}")
-    return cast("T", _Variable(name))
+    return cast("T", _Unknown(name))
 
 
-class _Variable:
+class _Unknown:
     """A value that the recorder only has when it runs."""
 
     __hash__ = None  # type: ignore[assignment]
@@ -90,7 +90,7 @@ class _Variable:
 def _varies(value: object) -> bool:
     if isinstance(value, tuple | list):
         return any(map(_varies, value))
-    return isinstance(value, _Variable)
+    return isinstance(value, _Unknown)
 
 
 class _Recorder:
@@ -111,7 +111,7 @@ class _Recorder:
         if isinstance(value, Size) and value.pending:
             (form, operands), value.pending = value.pending, None
             self.lines.append(f"{value.name} = {form.format(*map(self.text, operands))}")
-        if isinstance(value, _Variable):
+        if isinstance(value, _Unknown):
             return value.name
         if type(value) is int:
             return f"({value})"
@@ -160,7 +160,7 @@ def _comparison(
     return method
 
 
-class Size(_Variable):
+class Size(_Unknown):
     """An integer whose uses are recorded. ``value`` is what it is in the example."""
 
     def __init__(self, recorder: _Recorder, value: int, name: str) -> None:

@@ -64,7 +64,7 @@ class Access(enum.Enum):
     HELD = enum.auto()
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """One kernel of a module. All are compiled together, so no size or address compiles anew."""
 
     name: str
@@ -83,7 +83,7 @@ class Form(NamedTuple):
     #: Loads per vector: those of the full-size inputs, and one for all the broadcast ones together.
     streams: int
     #: The widest first.
-    entries: tuple[Entry, ...]
+    entries: tuple[EntryPoint, ...]
     #: Whether indices and offsets take 64 bits, which costs three times as many instructions.
     is_large: bool = False
     sums: int = 0
@@ -129,7 +129,7 @@ def lanes_of(layout: Layout) -> int:
     return VECTOR_BYTES // min(sizes, default=4)
 
 
-def _form(layout: Layout, accesses: Iterable[Access], rank: int, *between: Entry) -> Form:
+def _form(layout: Layout, accesses: Iterable[Access], rank: int, *between: EntryPoint) -> Form:
     """``between`` are the kernels to try after the widest and before the scalar one."""
     accesses, lanes = tuple(accesses), lanes_of(layout)
     dtypes = tuple(operand.dtype for operand in layout.operands)
@@ -141,8 +141,8 @@ def _form(layout: Layout, accesses: Iterable[Access], rank: int, *between: Entry
     streams = max(
         sum(itertools.compress(loads, full)) + (not all(map(operator.or_, full, held))), 1
     )
-    vectors = () if Access.STRIDED in accesses else (Entry("wide", lanes), *between)
-    return Form(dtypes, accesses, widths, rank, lanes, streams, (*vectors, Entry("single", 1)))
+    vectors = () if Access.STRIDED in accesses else (EntryPoint("wide", lanes), *between)
+    return Form(dtypes, accesses, widths, rank, lanes, streams, (*vectors, EntryPoint("single", 1)))
 
 
 def _elementwise(layout: Layout) -> Form:
@@ -150,11 +150,11 @@ def _elementwise(layout: Layout) -> Form:
     accesses = [Access.DENSE if layout.is_dense(o) else _along_rows(o) for o in operands]
     if set(accesses) == {Access.DENSE}:
         return _form(layout, accesses, 1)
-    between = [Entry("narrow", lanes // 2)] if lanes > 2 else []
+    between = [EntryPoint("narrow", lanes // 2)] if lanes > 2 else []
     if all(layout.is_dense(operand) for operand in layout.outputs):
         # Reading element by element is cheap for a small operand that stays in the L1 cache.
         gapped = any(layout.elements(o) == layout.size and not layout.is_dense(o) for o in operands)
-        between.insert(len(between) if gapped else 0, Entry("straddle", lanes, straddle=True))
+        between.insert(len(between) if gapped else 0, EntryPoint("straddle", lanes, straddle=True))
     return _form(layout, accesses, max(3, len(layout.shape)), *between)
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudnn_act.backends.cuda.form import VECTOR_BYTES, Access, Entry, Form, in_tiles, lanes_of
+from cudnn_act.backends.cuda.form import VECTOR_BYTES, Access, EntryPoint, Form, in_tiles, lanes_of
 from cudnn_act.backends.cuda.source import Signature
 from cudnn_act.backends.layout import Layout, Operand, is_contiguous
 from cudnn_act.support.sizes import ceil_div
@@ -20,7 +20,7 @@ _LEAST_GROUPS = 16
 
 
 class Geometry(NamedTuple):
-    entry: Entry
+    entry: EntryPoint
     grid: tuple[int, ...]
     #: The kernel's ``Arguments`` between ``data`` and ``uniforms``.
     fields: list[int]
@@ -80,7 +80,7 @@ def divisor(form: Form, size: int) -> list[int]:
     return [size, ceil_div(1 << (63 if form.is_large else 31) + shift, size), shift]
 
 
-def _head(form: Form, entry: Entry, layout: Layout, addresses: Sequence[int]) -> int | None:
+def _head(form: Form, entry: EntryPoint, layout: Layout, addresses: Sequence[int]) -> int | None:
     """How many elements come before the first vector; None if ``entry`` cannot run this layout."""
     if entry.lanes == 1:
         return 0
@@ -130,7 +130,7 @@ def _follows_kept_axes(layout: Layout, total: Operand) -> bool:
 
 
 def _tiled(
-    signature: Signature, entry: Entry, shape: Sequence[int]
+    signature: Signature, entry: EntryPoint, shape: Sequence[int]
 ) -> tuple[tuple[int], list[int]]:
     form, (*planes, rows, columns) = signature.form, shape
     # A multiple of 64 starts each skinny tile at a whole cache line of 16-bit elements.
@@ -142,7 +142,7 @@ def _tiled(
 
 
 def _elementwise(
-    signature: Signature, entry: Entry, count: int, head: int
+    signature: Signature, entry: EntryPoint, count: int, head: int
 ) -> tuple[tuple[int], list[int]]:
     block, per_thread = signature.tuning.block, signature.in_flight(entry)
     vectors = (count - head) // entry.lanes

@@ -12,7 +12,7 @@ from cudnn_act.backends.cuda import geometry, source
 from cudnn_act.backends.cuda.form import (
     VECTOR_BYTES,
     Access,
-    Entry,
+    EntryPoint,
     Form,
     Tuning,
     is_near,
@@ -83,7 +83,7 @@ def signature_of(task: Task, tuning: Tuning) -> RowSignature:
         len(layout.shape),
         lanes,
         streams=1,
-        entries=(Entry("wide", lanes), Entry("single", 1)),
+        entries=(EntryPoint("wide", lanes), EntryPoint("single", 1)),
         is_large=layout.size >= 1 << 31 or not all(is_near(layout, o) for o in layout.operands),
         sums=len(layout.sums),
     )

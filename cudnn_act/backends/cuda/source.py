@@ -6,7 +6,7 @@ import textwrap
 from typing import NamedTuple
 
 from cudnn_act.backends.c_printer import print_statements, storage, template
-from cudnn_act.backends.cuda.form import Entry, Form, Tuning
+from cudnn_act.backends.cuda.form import EntryPoint, Form, Tuning
 from cudnn_act.formula.program import Program
 
 #: From this many operations per element on, unrolled copies cost more in code than they gain.
@@ -24,7 +24,7 @@ class Signature(NamedTuple):
     def block(self) -> int:
         return self.tuning.block
 
-    def in_flight(self, entry: Entry) -> int:
+    def in_flight(self, entry: EntryPoint) -> int:
         """Vectors per thread: enough bytes on their way to cover the memory's latency."""
         if self.form.tile:
             return max(self.form.tile**2 // entry.lanes // self.tuning.block, 1)
@@ -34,7 +34,7 @@ class Signature(NamedTuple):
         return max(self.tuning.vectors * narrow // self.form.streams, 1)
 
 
-def _print_entry(signature: Signature, entry: Entry) -> str:
+def _print_entry(signature: Signature, entry: EntryPoint) -> str:
     # Left alone, ptxas aims for full occupancy and gets there by sinking each load to its first
     # use. Asking for fewer resident threads gives it the registers to keep the loads together.
     program, form, tuning = signature

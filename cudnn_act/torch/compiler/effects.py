@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.torch import dynamo, exporting
-from cudnn_act.torch.compiler.functions.entry import Effect, Entry, Kind
+from cudnn_act.torch.compiler.functions.entry import Effect, Entry, Family
 from cudnn_act.torch.compiler.functions.table import FUNCTIONS, OWN
 from cudnn_act.torch.compiler.metadata import example, hint, holds_a_number, storage
 from cudnn_act.torch.tensors import SYMBOLIC
@@ -129,8 +129,8 @@ def name_of(node: object) -> str | None:
     return call.name if call and not call.in_place else None
 
 
-def kind_of(node: object) -> Kind | None:
-    return FUNCTIONS[name].kind if (name := name_of(node)) else None
+def family_of(node: object) -> Family | None:
+    return FUNCTIONS[name].family if (name := name_of(node)) else None
 
 
 def views_of(node: Node) -> list[Node]:

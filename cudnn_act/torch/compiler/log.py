@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 
 import cudnn_act
-from cudnn_act.torch.compiler.effects import call_of, effect_of, kind_of
-from cudnn_act.torch.compiler.functions.entry import Effect, Kind
+from cudnn_act.torch.compiler.effects import call_of, effect_of, family_of
+from cudnn_act.torch.compiler.functions.entry import Effect, Family
 from cudnn_act.torch.compiler.functions.table import OWN
 from cudnn_act.torch.compiler.metadata import example, is_dense, storage, tensors_of
 from cudnn_act.torch.operators import from_key
@@ -59,7 +59,7 @@ def left_if_memory_bound(node: Node, objection: str | None) -> None:
     """For a node that is in no region. Products, views and calls of subgraphs go unmentioned."""
     if not _LOG.isEnabledFor(logging.INFO) or not node.op.startswith("call"):
         return
-    name, value, is_product = _name(node), example(node), kind_of(node) is Kind.PRODUCT
+    name, value, is_product = _name(node), example(node), family_of(node) is Family.PRODUCT
     if is_product and is_dense(node):
         operands = filter(is_dense, node.all_input_nodes)
         if casts := sum(example(each).dtype not in (value.dtype, torch.bool) for each in operands):

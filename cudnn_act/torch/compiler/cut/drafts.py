@@ -10,7 +10,7 @@ from torch.fx import Node
 from cudnn_act.arrays import torch_tensors
 from cudnn_act.support.dtypes import DType
 from cudnn_act.torch.compiler.cut import patterns
-from cudnn_act.torch.compiler.functions.entry import Entry, Kind, Ref, Statement
+from cudnn_act.torch.compiler.functions.entry import Entry, Family, Ref, Statement
 from cudnn_act.torch.compiler.functions.table import ENTRIES
 from cudnn_act.torch.compiler.group.regions import Region
 from cudnn_act.torch.compiler.group.steps import Step
@@ -111,7 +111,7 @@ class Draft:
             rounds_numbers = entry.cpu_rounds_numbers
         return statement._replace(
             before=dtype if entry.is_exact or (as_eager and rounds_numbers) else None,
-            after=dtype if as_eager or entry.kind is Kind.CAST else None,
+            after=dtype if as_eager or entry.family is Family.CAST else None,
             rounds_numbers=rounds_numbers,
         )
 

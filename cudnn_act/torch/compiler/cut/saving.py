@@ -19,7 +19,7 @@ from torch.fx import Node
 from cudnn_act.torch.compiler.cut import derivatives
 from cudnn_act.torch.compiler.cut.drafts import Draft, ancestry
 from cudnn_act.torch.compiler.effects import call_of, is_only_read, memories_of, views_of
-from cudnn_act.torch.compiler.functions.entry import Kind, Objection, Saves
+from cudnn_act.torch.compiler.functions.entry import Family, Objection, Saves
 from cudnn_act.torch.compiler.group.regions import Region
 from cudnn_act.torch.compiler.group.steps import Analysis
 from cudnn_act.torch.compiler.metadata import (
@@ -96,7 +96,9 @@ class Memory:
         for view, user in self._uses(node):
             call = call_of(user)
             if not (
-                call and call.entry.kind in (Kind.PRODUCT, Kind.POOLING) and requires_grad(user)
+                call
+                and call.entry.family in (Family.PRODUCT, Family.POOLING)
+                and requires_grad(user)
             ):
                 continue
             is_flattened = call.name == "linear" and is_dense(view) and example(view).ndim > 2

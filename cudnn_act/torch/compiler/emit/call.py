@@ -20,7 +20,7 @@ from cudnn_act.support.caches import Memo
 from cudnn_act.torch.compiler import layouts, log
 from cudnn_act.torch.compiler.cut.fusion import Fusion
 from cudnn_act.torch.compiler.emit.gradient import Gradient
-from cudnn_act.torch.compiler.emit.kernel import Kernel
+from cudnn_act.torch.compiler.emit.kernel import RegionKernel
 from cudnn_act.torch.compiler.metadata import example
 
 
@@ -29,7 +29,7 @@ class RegionCall:
 
     def __init__(self, fusion: Fusion, *, inputs_are_guarded: bool) -> None:
         region, args = fusion.region, fusion.draft.args
-        self.fusion, self._kernel = fusion, Kernel(fusion)
+        self.fusion, self._kernel = fusion, RegionKernel(fusion)
         self._gradient = Gradient(fusion, fusion.cut, self._kernel) if fusion.cut else None
         self._count = len(args)
         #: The positions of the tensors to check, and the verdict on each layout of those so far.
@@ -56,11 +56,7 @@ class RegionCall:
                 [self._kernel.in_groups(v) if n in grouped else v for n, v in enumerate(own)]
             )
         try:
-            return (
-                self._gradient.track(own)
-                if self._gradient
-                else self._kernel.profiled_launch(own)[0]
-            )
+            return self._gradient.track(own) if self._gradient else self._kernel.launch(own)[0]
         except ValueError:
             if not self._scalars:
                 raise
@@ -70,18 +66,14 @@ class RegionCall:
     def _fits(self, values: Sequence[Any]) -> bool:
         if torch_internals.is_transformed():  # a tracer or a transform has to see torch's ops
             return False
-        # A function's backward graph is traced without autograd, but double backward runs it with.
-        if not self._gradient and torch.is_grad_enabled():  # noqa: SIM102
-            if any(getattr(value, "requires_grad", False) for value in values):
-                return False
         if self._autocast_device and not torch.is_autocast_enabled(self._autocast_device):
             return False
         if self._scalars and any(self._largest < abs(values[n]) < math.inf for n in self._scalars):
             return False
-        seen = tuple(
-            [((t := values[n]).dtype, t.requires_grad, t.shape, t.stride()) for n in self._checked]
-        )
-        if (verdict := self._verdicts.get(seen)) is None:
+        tensors = [
+            ((t := values[n]).dtype, t.requires_grad, t.shape, t.stride()) for n in self._checked
+        ]
+        if (verdict := self._verdicts.get(seen := (torch.is_grad_enabled(), *tensors))) is None:
             verdict = all(self._is_as_predicted(n, values[n]) for n in self._checked)
             self._verdicts.remember(seen, verdict)
         return verdict
@@ -93,6 +85,8 @@ class RegionCall:
         if found.ones != layouts.order_of(example(region.largest)).ones:
             found = found._replace(is_channels_last=order.is_channels_last)  # it is broadcast
         is_newly_tracked = tensor.requires_grad and not predicted.requires_grad
+        # A function's backward graph is traced without autograd, but double backward runs it with.
+        is_newly_tracked |= tensor.requires_grad and torch.is_grad_enabled() and not self._gradient
         if tensor.dtype is not predicted.dtype or found != order or is_newly_tracked:
             log.left(region.shown, f"{node} is not as torch predicted", " in this call")
             return False

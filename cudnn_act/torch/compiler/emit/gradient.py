@@ -25,7 +25,7 @@ from cudnn_act.torch.compiler.cut.drafts import ancestry
 from cudnn_act.torch.compiler.cut.fusion import Fusion
 from cudnn_act.torch.compiler.cut.saving import Cut
 from cudnn_act.torch.compiler.emit.formula import operation_of
-from cudnn_act.torch.compiler.emit.kernel import Kernel, Result, is_frozen
+from cudnn_act.torch.compiler.emit.kernel import RegionKernel, Result, is_frozen
 from cudnn_act.torch.compiler.emit.recomputing import Kept, Recomputation, noting
 from cudnn_act.torch.compiler.metadata import example
 from cudnn_act.torch.profiling import profiled
@@ -44,7 +44,7 @@ class _Refill(NamedTuple):
 class Gradient:
     """Runs a region's kernel under autograd. Arguments and results go by their positions."""
 
-    def __init__(self, fusion: Fusion, cut: Cut, kernel: Kernel) -> None:
+    def __init__(self, fusion: Fusion, cut: Cut, kernel: RegionKernel) -> None:
         region, draft, body = fusion.region, fusion.draft, kernel.body
         self._kernel, self._cut = kernel, cut
         arguments = range(len(draft.args))
@@ -127,8 +127,8 @@ class Gradient:
             new.update(zip(tracked, made, strict=True))
         return [new.get(n, value) for n, value in enumerate(values)]
 
-    def forward(self, ctx: Any, operands: list[Any], values: Sequence[Any]) -> tuple[Tensor, ...]:
-        results, stored = self._kernel.profiled_launch(values)
+    def forward(self, ctx: Any, operands: list[Any], values: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        results, stored = self._kernel.launch(values)
         saved = [operands[n] for n in self._saved]
         for n in self._kernel.saved:  # a kernel stores a condition as bytes
             saved.append(

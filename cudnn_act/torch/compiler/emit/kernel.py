@@ -33,12 +33,13 @@ class Result(NamedTuple):
     is_squeezed: bool
 
 
-class Kernel:
+class RegionKernel:
     """It *stores* the region's results, then the values to save, then new running statistics."""
 
     def __init__(self, fusion: Fusion) -> None:
         region, draft, cut = fusion.region, fusion.draft, fusion.cut
-        template, self._overwrites, self.padding, self._is_row_major = fusion.destination
+        template, overwrites, self.padding, self._is_row_major = fusion.destination
+        self._has_outs = bool(overwrites or self.padding or self._is_row_major)
         self._template = draft.numbers[template]
         saved = {n: draft.dtype(n) for n in (cut.saved if cut else ()) if n in draft.statements}
         self.body = Body(
@@ -51,7 +52,7 @@ class Kernel:
         stored = list(dict.fromkeys([*draft.results, *saved, *draft.updates.values()]))
         self._stored, self.saved = len(stored), list(map(stored.index, saved))
         #: For each argument that is a running statistic, the place of its new value.
-        self._updates = {n: stored.index(new) for n, new in draft.updates.items()}
+        self._updates = [(n, stored.index(new)) for n, new in draft.updates.items()]
         leading = sum(example(node).is_floating_point() for node in draft.args[: self._template])
         self._operation = operation_of(
             self.body, range(len(draft.args)), draft.typed(stored), leading
@@ -79,10 +80,9 @@ class Kernel:
         if self.padding:
             shapes = (same_shape(example(node), example(region.results[0])) for node in draft.args)
             self._template = next(n for n, fits in enumerate(shapes) if fits)
-        has_views = self._groups or any(result.is_squeezed for result in self.results)
-        self._stores_its_results = not (cut or has_views) and stored == draft.results
+        self._has_views = self._groups or any(result.is_squeezed for result in self.results)
+        self._stores_its_results = not (cut or self._has_views) and stored == draft.results
         self._check(fusion)
-        self.profiled_launch = profiled(self.body.name, self.launch)
 
     def _check(self, fusion: Fusion) -> None:
         region, draft = fusion.region, fusion.draft
@@ -108,30 +108,40 @@ class Kernel:
 
     def launch(self, values: tuple[Any, ...]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The region's results, and all that the kernel has stored."""
-        template, outs, padded = values[self._template], [], None
-        if self.padding:
-            padded = self.padding.empty(template)
-            outs = [self.padding.inside(padded, fills=True)]
-        elif self._overwrites and not (torch_internals.is_watched() or is_frozen(template)):
-            outs = [template.detach()]  # so that autograd does not take the result for a view
-        elif self._is_row_major:
-            sizes = list(enumerate(template.shape, -template.ndim))
-            outs = [
-                template.new_empty(
-                    [1 if axis in each.axes else n for axis, n in sizes], dtype=each.dtype
-                )
-                for each in dict.fromkeys(self.results)
-            ]
-        out = (*outs, *[None] * (self._stored - len(outs))) if outs else None
-        stored = self._operation.forward(values, out)
-        for argument, place in self._updates.items():
+        padded, out = self._outs(values[self._template]) if self._has_outs else (None, None)
+        forward = self._operation.forward
+        if torch_internals.is_profiling():
+            forward = profiled(self.body.name, forward)
+        stored = forward(values, out)
+        for argument, place in self._updates:
             values[argument].data.copy_(stored[place].view(-1))  # torch does not count that write
         if self._stores_its_results:
             return stored if padded is None else [padded], stored
         # After `detach`, autograd takes a result neither for a view nor for a tensor that is saved.
         if padded is not None:
             return [padded.detach()], stored
-        return [self._as_shown(each, stored[each.place]).detach() for each in self.results], stored
+        if self._has_views:
+            return [
+                self._as_shown(each, stored[each.place]).detach() for each in self.results
+            ], stored
+        return [stored[each.place].detach() for each in self.results], stored
+
+    def _outs(self, template: Tensor) -> tuple[Tensor | None, tuple[Tensor | None, ...] | None]:
+        """The padded result if there is one, and the kernel's ``out``."""
+        padded = None
+        if self.padding:
+            outs = [self.padding.inside(padded := self.padding.empty(template), fills=True)]
+        elif self._is_row_major:
+            sizes = list(enumerate(template.shape, -template.ndim))
+            outs = [
+                template.new_empty([1 if a in each.axes else n for a, n in sizes], dtype=each.dtype)
+                for each in dict.fromkeys(self.results)
+            ]
+        elif torch_internals.is_watched() or is_frozen(template):
+            return None, None
+        else:
+            outs = [template.detach()]  # so that autograd does not take the result for a view
+        return padded, (*outs, *[None] * (self._stored - len(outs)))
 
     def _as_shown(self, result: Result, stored: Tensor) -> Tensor:
         if self._groups:

@@ -33,7 +33,7 @@ class Effect(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-class Kind(enum.Enum):
+class Family(enum.Enum):
     """The families of functions that the stages treat in a way of their own."""
 
     OTHER = enum.auto()
@@ -78,7 +78,7 @@ class Entry(NamedTuple):
     #: Its time in torch on a CPU, as a multiple of that of a kernel which does it alone.
     cost: int = 1
     effect: Effect = Effect.FRESH
-    kind: Kind = Kind.OTHER
+    family: Family = Family.OTHER
     #: Its other names in torch and in Python's ``operator``.
     aliases: tuple[str, ...] = ()
     #: For a call that is more than one statement of ``formula``. It takes an ``Expansion`` to fill
@@ -114,7 +114,7 @@ class Entry(NamedTuple):
 
     @property
     def gives_bools(self) -> bool:
-        return self.kind in (Kind.COMPARISON, Kind.LOGIC)
+        return self.family in (Family.COMPARISON, Family.LOGIC)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,14 @@ from cudnn_act.op import Op
 from cudnn_act.ops.define import FROM_RESULT, definition_of
 from cudnn_act.torch import kinks
 from cudnn_act.torch.compiler.functions import norms
-from cudnn_act.torch.compiler.functions.entry import ByResult, Effect, Entry, Expansion, Kind, Saves
+from cudnn_act.torch.compiler.functions.entry import (
+    ByResult,
+    Effect,
+    Entry,
+    Expansion,
+    Family,
+    Saves,
+)
 from cudnn_act.torch.compiler.metadata import example
 from cudnn_act.torch.operators import from_key
 
@@ -63,11 +70,11 @@ def _comparison(compare: Callable[..., Any], *aliases: str) -> Entry:
     def formula(input: Value, other: Value) -> Any:
         return compare(real(input), other)
 
-    return Entry(formula, Saves.NOTHING, kind=Kind.COMPARISON, aliases=aliases, is_exact=True)
+    return Entry(formula, Saves.NOTHING, family=Family.COMPARISON, aliases=aliases, is_exact=True)
 
 
 def _logic(formula: Callable[..., Any], *aliases: str) -> Entry:
-    return Entry(formula, Saves.NOTHING, kind=Kind.LOGIC, aliases=aliases)
+    return Entry(formula, Saves.NOTHING, family=Family.LOGIC, aliases=aliases)
 
 
 def _additive(formula: Callable[..., Any], **fields: Any) -> Entry:
@@ -84,7 +91,7 @@ def _softmax(op: Op, by_result: Callable[..., Value]) -> Entry:
 
 
 def _product(saves: Saves, *factors: tuple[int, str]) -> Entry:
-    return Entry(None, saves, kind=Kind.PRODUCT, factors=factors)
+    return Entry(None, saves, family=Family.PRODUCT, factors=factors)
 
 
 def _each(names: str, entry: Entry) -> dict[str, Entry]:
@@ -146,7 +153,7 @@ FUNCTIONS: dict[str, Entry] = {
     OWN: Entry(_own, edges=_all, has_channels=True),
     **_each(
         "to type type_as float double half bfloat16",
-        Entry(real, Saves.NOTHING, effect=Effect.VIEW, kind=Kind.CAST),
+        Entry(real, Saves.NOTHING, effect=Effect.VIEW, family=Family.CAST),
     ),
     # Arithmetic
     "add": _additive(lambda input, other, *, alpha=1: real(input) + _scaled(other, alpha)),
@@ -288,7 +295,7 @@ FUNCTIONS: dict[str, Entry] = {
     "scaled_dot_product_attention": _product(Saves.INPUTS, (0, "query"), (1, "key"), (2, "value")),
     **_each(
         "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d",
-        Entry(kind=Kind.POOLING),
+        Entry(family=Family.POOLING),
     ),
     **_each(
         """normalize adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d interpolate pad std
@@ -301,7 +308,7 @@ FUNCTIONS: dict[str, Entry] = {
     **_each(
         """view reshape flatten unflatten contiguous permute transpose t movedim squeeze
         unsqueeze""",
-        Entry(effect=Effect.VIEW, kind=Kind.MOVE),
+        Entry(effect=Effect.VIEW, family=Family.MOVE),
     ),
     # `expand` is no move, because its gradient is a sum.
     **_each(

@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterable
 
 from torch.fx import Node
 
-from cudnn_act.torch.compiler.effects import call_of, is_shown_to_copy, kind_of, viewed_by
-from cudnn_act.torch.compiler.functions.entry import Effect, Kind, Saves
+from cudnn_act.torch.compiler.effects import call_of, family_of, is_shown_to_copy, viewed_by
+from cudnn_act.torch.compiler.functions.entry import Effect, Family, Saves
 from cudnn_act.torch.compiler.group.steps import Analysis
 from cudnn_act.torch.compiler.metadata import requires_grad
 
@@ -70,7 +70,7 @@ class BackwardPasses:
 
     def _saves(self, node: Node) -> bool:
         if not (step := self.analysis.steps.get(node)):
-            return kind_of(node) is Kind.PRODUCT
+            return family_of(node) is Family.PRODUCT
         return requires_grad(node) and (
             step.saves_result or step.call.entry.saves is not Saves.NOTHING
         )

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 
 from torch.fx import Graph, Node, map_arg
 
-from cudnn_act.torch.compiler.effects import call_of, kind_of
-from cudnn_act.torch.compiler.functions.entry import Effect, Kind
+from cudnn_act.torch.compiler.effects import call_of, family_of
+from cudnn_act.torch.compiler.functions.entry import Effect, Family
 from cudnn_act.torch.compiler.metadata import tensors_of
 
 
@@ -22,7 +22,11 @@ def feeding_sharp_ops(graph: Graph, effects: Mapping[Node, Effect]) -> set[Node]
     """The search ends at a matrix product, whose sums blur the last bits of its operands."""
     first, found = _first_of_its_kind(graph), set[Node]()
     for node in reversed(graph.nodes):
-        if node.op == "output" or effects[node] is Effect.QUERY or kind_of(node) is Kind.PRODUCT:
+        if (
+            node.op == "output"
+            or effects[node] is Effect.QUERY
+            or family_of(node) is Family.PRODUCT
+        ):
             continue
         operands = node.all_input_nodes if first[node] in found else _sharp_operands(node)
         found.update(first[operand] for operand in operands)

@@ -23,7 +23,7 @@ from cudnn_act.torch.compiler.functions.entry import (
     Effect,
     Entry,
     Expansion,
-    Kind,
+    Family,
     Objection,
     Saves,
 )
@@ -62,7 +62,7 @@ class Step(Expansion):
         Models are full of these, and each would split a kernel. They stay in the graph, where they
         matter if the prediction is wrong, but a kernel sees through them.
         """
-        return self.call.entry.kind is Kind.CAST and is_alias(self.node)
+        return self.call.entry.family is Family.CAST and is_alias(self.node)
 
     @property
     def target(self) -> Node | None:
@@ -152,7 +152,7 @@ class Analysis:
     def _admit(self, node: Node, call: NodeCall | None, epoch: int) -> Step | None:
         if not (call and call.entry.is_fusible and isinstance(example(node), torch.Tensor)):
             return None
-        if call.entry.kind is Kind.CAST:
+        if call.entry.family is Family.CAST:
             if not call.args or _has_options(call):
                 return None
             call = NodeCall(call.name, call.args[:1], {})
@@ -240,10 +240,10 @@ def _check_tensors(node: Node, entry: Entry, tensors: list[Node]) -> None:
     if len({example(each).device for each in every}) > 1:
         raise Objection("its tensors are on several devices")
     dtype, given = example(node).dtype, {example(each).dtype for each in tensors}
-    if entry.kind is Kind.LOGIC:
+    if entry.family is Family.LOGIC:
         if not given == {dtype} == {torch.bool}:
             raise Objection("it is logic on floats")
-    elif entry.kind is Kind.COMPARISON:
+    elif entry.family is Family.COMPARISON:
         if not (dtype is torch.bool and len(given) == 1 and given <= set(FLOATS)):
             raise Objection("it compares mixed dtypes, or in place")
     elif dtype is torch.bool:

@@ -16,12 +16,12 @@ from cudnn_act.torch.compiler.effects import (
     NodeCall,
     call_of,
     effect_of,
+    family_of,
     is_only_read,
-    kind_of,
     name_of,
     views_of,
 )
-from cudnn_act.torch.compiler.functions.entry import Effect, Kind
+from cudnn_act.torch.compiler.functions.entry import Effect, Family
 from cudnn_act.torch.compiler.metadata import (
     elements,
     example,
@@ -195,7 +195,7 @@ def _erase_if_unused(nodes: Sequence[Node]) -> None:
     pending = set(nodes)
     while pending:
         node = pending.pop()
-        is_idle = name_of(node) in spelling or kind_of(node) in (Kind.MOVE, Kind.CAST)
+        is_idle = name_of(node) in spelling or family_of(node) in (Family.MOVE, Family.CAST)
         if (is_idle or effect_of(node) is Effect.QUERY) and not node.users:
             pending.update(node.all_input_nodes)
             node.graph.erase_node(node)
@@ -211,7 +211,7 @@ def _cast_early(product: Node, call: NodeCall) -> None:
     own, as it does from autocast, so that their gradients are added in float32.
     """
     dtype = example(product).dtype
-    if kind_of(product) is not Kind.PRODUCT or dtype.itemsize != 2:
+    if family_of(product) is not Family.PRODUCT or dtype.itemsize != 2:
         return
     for operand in call.factors:
         if not is_dense(operand) or example(operand).dtype is not torch.float32:
@@ -243,7 +243,7 @@ def _is_round_trip(cast: Node, dtype: torch.dtype) -> bool:
     """Whether it only widens a tensor of that dtype, for the one op that will narrow it again."""
     given = cast.all_input_nodes[0]
     return (
-        kind_of(cast) is Kind.CAST
+        family_of(cast) is Family.CAST
         and len(cast.users) == 1
         and all(len(view.users) == 1 for view in views_of(cast))
         and (example(given).dtype, example(given).device) == (dtype, example(cast).device)
@@ -255,12 +255,13 @@ def _is_round_trip(cast: Node, dtype: torch.dtype) -> bool:
 def _is_move(node: Node) -> bool:
     """``view`` may also take the bits for another dtype."""
     return (
-        kind_of(node) is Kind.MOVE and example(node).dtype is example(node.all_input_nodes[0]).dtype
+        family_of(node) is Family.MOVE
+        and example(node).dtype is example(node.all_input_nodes[0]).dtype
     )
 
 
 def _is_idle_cast(node: Node) -> bool:
-    return kind_of(node) is Kind.CAST and is_alias(node)
+    return family_of(node) is Family.CAST and is_alias(node)
 
 
 def _may_end_a_region(node: Node) -> bool:
