@@ -50,9 +50,10 @@ def _calls() -> Iterator[tuple[str, Any, tuple[Any, ...], tuple[str, ...]]]:
         yield f"lstm {name}", lstm_cell, (x,) * 5, ("i", "c")
     for dtype in DTYPES[:2]:
         name = np.dtype(dtype).name
-        for case in fusions.every_case(workloads.COMMON):
-            arrays = tuple(a.made(8, lambda s, t=dtype: np.empty(s, t)) for a in case.arrays)
-            yield f"{case.name} {name}", case.op, arrays, case.wrt
+        # From 16 groups of images on, sums take them in groups. An odd batch leaves a rest.
+        for case, batch in itertools.product(fusions.every_case(workloads.COMMON), (1, 8, 64, 131)):
+            arrays = tuple(a.made(batch, lambda s, t=dtype: np.empty(s, t)) for a in case.arrays)
+            yield f"{case.name} {batch} {name}", case.op, arrays, case.wrt
         for (shape, axis), order in itertools.product(ROWS, "CF"):
             x, where = np.empty(shape, dtype, order), f"{shape} {axis} {order} {name}"
             w = np.empty(shape[-1], dtype) if axis == -1 else None

@@ -107,6 +107,8 @@ def _in_groups(call: Call, layout: Layout, group: int) -> tuple[_Launches, Addit
     row = Operand(0, DType(call.precision.name), c_strides(layout.shape, call.precision.width // 8))
     parts = call.backend.parts(grouped(whole, [row], 0, 0))
     rows, additions = partial_totals(call, (parts * group + rest, *inner), layout.sums)
+    # A single row has the stride 0, which would make the group's axis look like one to sum over.
+    rows = [each._replace(strides=row.strides) for each in rows]
     launches = [(grouped(whole, rows, 0, 0), parts)]
     if rest:
         launches.append((grouped((1, rest, *inner), rows, count - rest, parts * group), 1))
