@@ -131,7 +131,8 @@ def test_the_cpu_and_nvidia_gpus_have_kernels(torch, tensors, monkeypatch):
         names = "cpu", "cuda", "meta", "mps", "xpu"
         return [name for name in names if tensors.has_kernels(torch.device(name))]
 
-    with warnings.catch_warnings(action="error"):
+    # This may be CuPy's first import, which a warning of NumPy's would leave half done.
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
         assert having() == ["cpu", "cuda"]
         monkeypatch.setattr(torch.version, "hip", "7.0")
         assert having() == ["cpu"]

@@ -47,6 +47,8 @@ _TARGETS = {
     slice: ("getitem", False),
     getattr: ("getattr", False),
     "__eq__": ("eq", False),  # as torch 2.11 records `==`
+    # As torch 2.16 records `x.T` and `x.mT`.
+    **dict.fromkeys((torch.ops.aten.numpy_T, torch.ops.aten.mT), ("getattr", False)),
     dynamo.op_node: (OWN, False),
     exporting.rotate: ("rotate", False),
 }

@@ -205,8 +205,10 @@ def results_to_overwrite(torch):
 @pytest.mark.parametrize("where", ["inside", "outside"])
 @pytest.mark.parametrize("name", results_to_overwrite(None))
 def test_a_result_that_torch_does_not_save_may_be_overwritten(torch, fast, randn, name, where):
+    chosen = results_to_overwrite(torch)[name]
+
     def make(x):
-        results = results_to_overwrite(torch)[name](x)
+        results = chosen(x)
         return results if isinstance(results, tuple) else (results,)
 
     def write(results):
