@@ -11,6 +11,7 @@ import gc
 import math
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.models import Program
 from cudnn_act.calls import operation
 from cudnn_act.calls.planning import PlanCache
+from cudnn_act.calls.runner import Recipe
 
 _PRODUCTS = re.compile(r"(add|badd)?b?mm$|convolution|attention")
 #: These only allocate, or give a view without saying so.
@@ -97,22 +99,31 @@ class Traffic(TorchDispatchMode):
         self.launches[name] += bool(size)
 
     def of(self, step: Callable[[], object]) -> "Traffic":
-        """A call is never replayed under a dispatch mode, so each one looks its runner up."""
-        find = PlanCache.find
-        planners = {
-            operation._compile_forward: operation.plan_forward,
-            operation._compile_backward: operation.plan_backward,
-        }
+        def count(recipe: Recipe) -> None:
+            for command in recipe.commands:
+                self._count("cudnn_act", command.task.layout.bytes)
 
-        def counting(cache: PlanCache, planner: Any, *call: Any) -> Any:
-            if planner in planners:
-                for command in find(cache, planners[planner], *call).commands:
-                    self._count("cudnn_act", command.task.layout.bytes)
-            return find(cache, planner, *call)
-
-        with mock.patch.object(PlanCache, "find", counting), self:
+        with observing_calls(count), self:
             step()
         return self
+
+
+def observing_calls(observe: Callable[[Recipe], None]) -> AbstractContextManager[object]:
+    """Show ``observe`` each call of this library. Use it under a dispatch mode, where no call is
+    replayed and so each looks its runner up.
+    """
+    find = PlanCache.find
+    planners = {
+        operation._compile_forward: operation.plan_forward,
+        operation._compile_backward: operation.plan_backward,
+    }
+
+    def finding(cache: PlanCache, planner: Any, *call: Any) -> Any:
+        if planner in planners:
+            observe(find(cache, planners[planner], *call))
+        return find(cache, planner, *call)
+
+    return mock.patch.object(PlanCache, "find", finding)
 
 
 def _distinct_bytes(tensor: Tensor) -> int:

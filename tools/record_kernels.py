@@ -5,7 +5,6 @@ Run it before and after a change that is meant to keep behaviour, and compare th
 """
 
 import argparse
-import contextlib
 import hashlib
 import itertools
 import logging
@@ -13,15 +12,12 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import cudnn_act as ca
 from benchmarks import fusions, workloads
-from cudnn_act.calls import operation
-from cudnn_act.calls.planning import PlanCache
 from cudnn_act.calls.runner import Recipe
 from testkit.helpers import backward_recipe, lstm_cell
 
@@ -77,25 +73,6 @@ def calls() -> Iterator[tuple[str, str]]:
         yield f"{name} {backend}", text
 
 
-@contextlib.contextmanager
-def _noting_kernels(note: Callable[[str], None]) -> Iterator[None]:
-    """Note each call of a kernel, with its checksum. Under a dispatch mode none is replayed."""
-    find = PlanCache.find
-    planners = {
-        operation._compile_forward: operation.plan_forward,
-        operation._compile_backward: operation.plan_backward,
-    }
-
-    def noting(cache: PlanCache, planner: Any, *call: Any) -> Any:
-        if planner in planners:
-            recipe = find(cache, planners[planner], *call)
-            note(described(recipe, lambda text: hashlib.sha1(text.encode()).hexdigest()))
-        return find(cache, planner, *call)
-
-    with mock.patch.object(PlanCache, "find", noting):
-        yield
-
-
 def models() -> Iterator[tuple[str, str]]:
     """The regions, saved tensors and kernels of each benchmark model, under autocast."""
     import torch
@@ -119,6 +96,9 @@ def models() -> Iterator[tuple[str, str]]:
         lines.append(f"saves {tensor.dtype} {tuple(tensor.shape)}")
         return tensor.detach()
 
+    def running(recipe: Recipe) -> None:
+        lines.append(described(recipe, lambda text: hashlib.sha1(text.encode()).hexdigest()))
+
     logger = logging.getLogger("cudnn_act")
     logger.setLevel("INFO")
     logger.addFilter(lambda record: lines.append(re.sub(r" at \S*/", " at ", record.getMessage())))
@@ -127,7 +107,7 @@ def models() -> Iterator[tuple[str, str]]:
         lines.clear()
         program = build(name, 2)
         forward = torch.compile(program.model.train(trains), backend="cudnn_act")
-        with WithoutProducts() as traffic, _noting_kernels(lines.append):
+        with WithoutProducts() as traffic, footprint.observing_calls(running):
             with (
                 torch.set_grad_enabled(trains),
                 torch.autograd.graph.saved_tensors_hooks(saving, lambda tensor: tensor),

@@ -494,6 +494,13 @@ def test_a_product_holds_autocasts_copy_and_not_its_operand(torch, fast, randn, 
         assert sizes_saved(torch, fast(function), *args) == [2, 2]
 
 
+def test_a_result_that_only_a_product_needs_is_saved_once(torch, fast, randn, caplog):
+    compiled = fast(lambda a, b, w: (a * 2 + b) @ w)
+    args = randn(5, 8, grad=True), randn(5, 8, grad=True), randn(8, 2, grad=True)
+    assert sorted(t.shape for t in saved_by(torch, compiled, *args)[1]) == [(5, 8), (8, 2)]
+    assert fused(caplog)
+
+
 def test_a_factor_may_be_given_by_its_name(torch, fast, randn, caplog):
     def function(x, w):
         a, b, c = (x.sin() * x * n for n in (2, 3, 4))

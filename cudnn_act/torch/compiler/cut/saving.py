@@ -135,9 +135,10 @@ def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut:
         for n in needs & saved_by_torch
         if n < len(draft.args) and prices.get(n, _FORBIDDEN) < _FORBIDDEN
     }
-    wanted = (needs - free) | consumers.keys()
-    chosen = _minimum_cut(draft, memory, prices, wanted)
-    used = ancestry(draft.statements, wanted, chosen)
+    chosen = _minimum_cut(draft, memory, prices, (needs - free) | consumers.keys())
+    # The consumers of a chosen result save it themselves.
+    consumers = {number: nodes for number, nodes in consumers.items() if number not in chosen}
+    used = ancestry(draft.statements, (needs - free) | consumers.keys(), chosen)
     sources = chosen.intersection(used)
     saved = sorted(sources | free)
     for number in saved:
@@ -148,7 +149,7 @@ def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut:
         _by_result(draft, sources),
         _copied(draft, memory, saved, set(used) - chosen, saved_by_torch),
         derivatives.tracked(draft, needs),
-        {number: nodes for number, nodes in consumers.items() if number not in chosen},
+        consumers,
     )
 
 
