@@ -9,7 +9,7 @@ from cudnn_act.formula import conversions, elementary
 from cudnn_act.formula.arithmetic import at_most
 from cudnn_act.formula.channels import over
 from cudnn_act.formula.gradient import differentiated_as
-from cudnn_act.formula.graph import Value, current, fma, precision, real, where
+from cudnn_act.formula.graph import Value, alias, current, fma, precision, real, where
 from cudnn_act.formula.parameters import Axis, DTypeLike, FiniteNonNegative
 from cudnn_act.formula.reductions import Axes, count, largest, rotated, total
 from cudnn_act.ops.blocks import maximum, stop_gradient
@@ -112,14 +112,29 @@ def log_softmax(x: Value, axis: Axis = -1) -> Value:
     >>> ca.log_softmax(np.array([0.0, -50.0]))
     array([-1.92874985e-22, -5.00000000e+01])
     """
-    top = stop_gradient(largest(x, axis))
+    top = row_top(x, axis)
+    return x - top - log_sum_about(x, top, axis)
+
+
+def row_top(x: Value, axes: Axes) -> Value:
+    """The maximum, as a constant. It is only subtracted to keep exponentials in range."""
+    return real(stop_gradient(largest(x, axes)))
+
+
+def log_sum_about(x: Value, top: Value, axes: Axes) -> Value:
+    """``log(reduce_sum(exp(x - top)))``, where ``top`` is the maximum."""
     weights, unit = _relative_exp(x, top), _relative_exp(top, top)
     # One largest weight is left out of the sum, in which it would swamp the others.
     tied, rest = (
-        total(where(x < top, 0.0, weights), axis),
-        total(where(x < top, weights, 0.0), axis),
+        total(where(x < top, 0.0, weights), axes),
+        total(where(x < top, weights, 0.0), axes),
     )
-    return real(x - top - log1p((tied - unit + rest) / unit))
+    return real(log1p((tied - unit + rest) / unit))
+
+
+def known_as(number: float, value: Value) -> Value:
+    """``value``, which is known to equal ``number`` and so need not be computed."""
+    return differentiated_as(alias(real(number), value), value)
 
 
 @from_result_and_statistic(softmax, lambda y, axis: total(y * y, axis) / 2)

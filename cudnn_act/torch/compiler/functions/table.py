@@ -19,11 +19,12 @@ from torch.fx import Node
 from cudnn_act import ops
 from cudnn_act.calls.builtin import BuiltIn
 from cudnn_act.formula.gradient import differentiated_as
-from cudnn_act.formula.graph import Real, Value, alias, real, where
+from cudnn_act.formula.graph import Real, Value, real, where
 from cudnn_act.formula.monomials import power_of
 from cudnn_act.formula.reductions import Axes, rotated, total
 from cudnn_act.op import Op
 from cudnn_act.ops.define import FROM_RESULT, definition_of
+from cudnn_act.ops.rowwise import known_as
 from cudnn_act.torch import kinks
 from cudnn_act.torch.compiler.functions import norms
 from cudnn_act.torch.compiler.functions.entry import (
@@ -136,17 +137,12 @@ def _flat_at_nan(y: Value) -> Value:
 def _softmax_by_result(saved: Value, input: Value, axes: Axes) -> Value:
     """The result is ``exp(input)`` times a constant, and so stands in for that."""
     weights = ByResult(lambda y: y)(saved, input)
-    return weights * _known(1.0, 1 / _known(1.0, total(weights, axes)))
+    return weights * known_as(1.0, 1 / known_as(1.0, total(weights, axes)))
 
 
 def _log_softmax_by_result(saved: Value, input: Value, axes: Axes) -> Value:
     weights = ByResult(lambda y: y)(real(ops.exp(saved)), input)
-    return differentiated_as(saved, input - real(ops.log(_known(1.0, total(weights, axes)))))
-
-
-def _known(number: float, value: Value) -> Value:
-    """``value``, which is known to equal ``number`` and so need not be computed."""
-    return differentiated_as(alias(real(number), value), value)
+    return differentiated_as(saved, input - real(ops.log(known_as(1.0, total(weights, axes)))))
 
 
 FUNCTIONS: dict[str, Entry] = {
