@@ -12,7 +12,7 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -55,6 +55,11 @@ PATHS = {
     # If it raises this, Dynamo traces the function again.
     "trace_again": "_dynamo.exc.TensorifyScalarRestartAnalysis",
     "reorder_graphs": "_C._dynamo.eval_frame._set_lru_cache",  # whether the last used goes first
+    "compile": "_dynamo.optimize",  # `torch.compile`, which can also raise at a graph break
+    "dynamo_config": "_dynamo.config",
+    "dynamo_errors": "_dynamo.exc",
+    "bytecode": "_dynamo.bytecode_transformation",
+    "backward_pass": "_C._current_graph_task_id",  # which is -1 outside one
     # What torch's own generated code calls. The public ways take twice as long or more.
     "empty_on_cpu": "_C._dynamo.guards._empty_strided_cpu",
     "raw_stream": "_C._cuda_getCurrentRawStream",
@@ -221,6 +226,46 @@ def is_checkpointing() -> bool:
 def may_hook_saved_tensors() -> bool:
     """Whether ``saved_tensors_hooks`` is allowed, and of any use: ``checkpoint`` holds nothing."""
     return bool(PRIVATE.allows_saved_hooks()) and not is_checkpointing()
+
+
+def is_in_backward() -> bool:
+    return bool(PRIVATE.backward_pass() != -1)
+
+
+def has_hooks_inside(module: torch.nn.Module, children: Container[str] | None = None) -> bool:
+    """Whether a submodule has hooks. If ``children`` is given, only those and theirs count."""
+    for name, child in module._modules.items():
+        if child is None or (children is not None and name not in children):
+            continue
+        forward = child._forward_hooks or child._forward_pre_hooks
+        if forward or child._backward_hooks or child._backward_pre_hooks or has_hooks_inside(child):
+            return True
+    return False
+
+
+def dynamo_settings(
+    dynamic: str, **settings: object
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes contexts in which Dynamo has these settings, and fixes no number named by ``dynamic``.
+
+    They take a few microseconds, where ``config.patch`` takes tens.
+    """
+    sources = ",".join(filter(None, [torch.compiler.config.dynamic_sources, dynamic]))
+    changes = (
+        PRIVATE.dynamo_config._make_closure_patcher(**settings),
+        torch.compiler.config._make_closure_patcher(dynamic_sources=sources),  # type: ignore[attr-defined]
+    )
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        undoings = [change() for change in changes]
+        try:
+            yield
+        finally:
+            for undo in undoings:
+                undo()
+
+    return context
 
 
 def is_profiling() -> bool:

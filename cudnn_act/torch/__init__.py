@@ -1,4 +1,4 @@
-"""For torch: a ``torch.compile`` backend, ``convert``, and twins of the ``torch.nn`` modules."""
+"""For torch: ``optimize``, its ``torch.compile`` backend, ``convert``, and twins of modules."""
 
 try:
     import torch  # noqa: F401
@@ -36,6 +36,7 @@ from cudnn_act.torch.modules import (
     Tanhshrink,
     ThresholdedReLU,
 )
+from cudnn_act.torch.optimizing import optimize
 
 __all__ = [
     "CELU",
@@ -66,5 +67,6 @@ __all__ = [
     "ThresholdedReLU",
     "backend",
     "convert",
+    "optimize",
     "revert",
 ]

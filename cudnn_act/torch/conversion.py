@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from cudnn_act import ops
 from cudnn_act.op import fuse
 from cudnn_act.ops.define import definition_of
-from cudnn_act.torch import kinks, modules
+from cudnn_act.torch import kinks, modules, optimizing
 from cudnn_act.torch.twins import MARK, Attempt, FromResult, is_dense_float, is_moderate, twin_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -48,8 +48,9 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undo ``convert``, in place. Twins that were not made by it stay."""
+    """Undo ``optimize`` and ``convert``, in place. Twins that ``convert`` did not make stay."""
     for module in _modules_of(model):
+        optimizing.restore(module)
         if vars(module).pop(MARK, False):
             vars(module).pop("saves", None)
             if twin := next(filter(_is_ours, type(module).__mro__), None):

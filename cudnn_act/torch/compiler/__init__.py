@@ -40,12 +40,7 @@ def backend(
     from cudnn_act.torch.compiler import metadata, pipeline
     from cudnn_act.torch.compiler.normalise import higher_order
 
-    for option, value in (options or {}).items():
-        if option not in ("eager_rounding", "recompute") or not isinstance(value, bool):
-            raise ValueError(
-                "the cudnn_act backend has only the option eager_rounding and the option "
-                f"recompute, each True or False; got {option}={value!r}"
-            )
+    check_options(options or {})
     torch_internals.ask_for_the_whole_graph()
     if mode is not None:
         _warn_of(mode)
@@ -58,6 +53,15 @@ def backend(
     graph, state = higher_order.copied(module, map(torch_internals.is_module_state, inputs))
     scope = higher_order.Scope(state, **cast("Mapping[str, Any]", options or {}))
     return pipeline.compile_graph(graph, scope)
+
+
+def check_options(options: Mapping[str, object]) -> None:
+    for option, value in options.items():
+        if option not in ("eager_rounding", "recompute") or not isinstance(value, bool):
+            raise ValueError(
+                "the cudnn_act backend has only the option eager_rounding and the option "
+                f"recompute, each True or False; got {option}={value!r}"
+            )
 
 
 @functools.cache

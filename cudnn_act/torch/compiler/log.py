@@ -48,6 +48,11 @@ def left(nodes: Sequence[Node], reason: str, how: str = "") -> None:
         _LOG.info("left %s%s: %s", _described(nodes) if nodes else "the whole graph", how, reason)
 
 
+def untraced(place: str, reason: str) -> None:
+    """For code that ``optimize`` runs eagerly. It is called each time that the code runs."""
+    _LOG.info("left %s: %s", place, reason)
+
+
 def _described(nodes: Sequence[Node]) -> str:
     """Their ops, and the last one's line in the user's code or the model's."""
     frames = _FRAME.findall(nodes[-1].stack_trace or "")

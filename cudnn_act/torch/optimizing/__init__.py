@@ -1,0 +1,184 @@
+"""``optimize``, which gives some modules of a model a ``forward`` that runs compiled code.
+
+A *block* is one of a model's repeated layers, and the *trunk* is the modules that contain blocks.
+Each block is compiled by itself, and equal blocks share their graphs. So is each other module that
+hangs on the trunk, such as an embedding with its norm. A module of the trunk runs eagerly up to
+its last call into the trunk. The rest of its ``forward`` is its *tail*, which is compiled, and has
+such things as the output head and the loss.
+
+Only the innermost function of a ``forward`` is compiled. Hooks and decorators run eagerly around
+that function, and so does the checkpoint that transformers applies in a decorator.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from cudnn_act.arrays import torch_internals
+from cudnn_act.torch import compiler
+from cudnn_act.torch.optimizing import blocks, decorators, tails
+from cudnn_act.torch.optimizing.decorators import Function
+from cudnn_act.torch.optimizing.graphs import Graphs
+
+Model = TypeVar("Model", bound=nn.Module)
+
+#: Each function that ``optimize`` has made, with its options and the function that it replaced.
+#: That is None for the ``forward`` of the module's class.
+_INSTALLED = weakref.WeakKeyDictionary[Function, tuple[Mapping[str, bool], Function | None]]()
+
+
+def optimize(model: Model, **options: bool) -> Model:
+    """Compile a model through the backend, in place, with the backend's options.
+
+    Repeated blocks are traced once for all of them. The model keeps its class, signature, hooks
+    and ``state_dict``, and ``revert`` undoes the call.
+
+    >>> model = optimize(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.GELU()))
+    >>> type(model).__name__
+    'Sequential'
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    compiler.check_options(options)
+    for module in model.modules():
+        if any(_INSTALLED[ours][0] != options for _, ours in _installed_in(module)):
+            restore(module)
+    installer, trunk = _Installer(options), set(blocks.trunk_of(model))
+    for module in trunk:
+        if blocks.has_forward(module) and not isinstance(module, blocks.WRAPPERS):
+            installer.install(module, tails.Trunk.below(module, trunk))
+        for child in module.children():
+            if child not in trunk and blocks.is_composite(child):
+                installer.install(child)
+    if not trunk:
+        installer.install(model)
+    return model
+
+
+def restore(module: nn.Module) -> None:
+    """Take ``optimize``'s function out of one module, even if it has been decorated since."""
+    for name, ours in _installed_in(module):
+        before = _INSTALLED[ours][1] or type(module).forward
+        function = decorators.replaced(vars(module)[name].__func__, ours, before)
+        if name == "forward" and function is type(module).forward:
+            del module.forward
+        else:
+            setattr(module, name, types.MethodType(function, module))
+
+
+def _installed_in(module: nn.Module) -> list[tuple[str, Function]]:
+    """The module's attributes that are methods with a function of ours inside, and that function."""
+    methods = {k: v for k, v in vars(module).items() if isinstance(v, types.MethodType)}
+    layers = ((k, each) for k, v in methods.items() for each in decorators.layers(v.__func__))
+    return [(k, f) for k, f in layers if isinstance(f, types.FunctionType) and f in _INSTALLED]
+
+
+class _Installer:
+    """Makes the new ``forward`` functions of one model, one for each kind of module."""
+
+    def __init__(self, options: Mapping[str, bool]) -> None:
+        self._options = options
+        self._forwards: dict[Hashable, Function] = {}
+        self._was_hooked = weakref.WeakKeyDictionary[nn.Module, bool]()
+
+    def install(self, module: nn.Module, trunk: tails.Trunk | None = None) -> None:
+        """Compile the module's tail if it is in the trunk, and else its whole ``forward``."""
+        if _installed_in(module):
+            return
+        name = _name_of_forward(module)
+        if name is None:
+            if not trunk:
+                self._install_in_children(module)
+            return
+        own = getattr(module, name).__func__
+        own = None if own is type(module).forward else own
+        if trunk and not tails.find(decorators.layers(own or type(module).forward)[-1], trunk):
+            return
+        key = own, trunk, blocks.structure_of(module)
+        if key not in self._forwards:
+            self._forwards[key] = self._forward(type(module), own, trunk)
+        # As a method, it goes to a deep copy bound to that copy, and is pickled as the class's own.
+        setattr(module, name, types.MethodType(self._forwards[key], module))
+
+    def _install_in_children(self, module: nn.Module) -> None:
+        for child in filter(blocks.is_composite, module.children()):
+            self.install(child)
+
+    def _forward(
+        self, cls: type[nn.Module], own: Function | None, trunk: tails.Trunk | None
+    ) -> Function:
+        @functools.cache
+        def compiled(function: Function) -> Function:
+            inner = decorators.layers(function)[-1]
+            if not trunk:
+                return decorators.replaced(function, inner, self._compile(inner))
+            if tail := tails.find(inner, trunk):
+                wrap = functools.partial(self._compile, children=tail.names - trunk.names)
+                return decorators.replaced(function, inner, tails.cut(inner, tail, wrap))
+            return function
+
+        @functools.wraps(own or cls.forward)
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            function = own or type(self).forward  # FSDP2 gives a module another class
+            if not torch.compiler.is_compiling() and _is_worth_compiling(args, kwargs):
+                function = compiled(function)
+            return function(self, *args, **kwargs)
+
+        _INSTALLED[forward] = self._options, own
+        return forward
+
+    def _compile(self, function: Function, children: frozenset[str] | None = None) -> Function:
+        """``function`` compiled. It calls the children with these names, or by default any child.
+
+        Dynamo would trace their hooks, and make new graphs as the hooks' own state changes. So
+        while there are hooks the function runs eagerly, and the children are compiled in its place.
+        """
+        from cudnn_act.torch.compiler import log
+
+        graphs = Graphs(function, self._options)
+
+        def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # A checkpoint's second pass must do as the first did, even if a hook has gone since.
+            if not (torch_internals.is_in_backward() and module in self._was_hooked):
+                self._was_hooked[module] = torch_internals.has_hooks_inside(module, children)
+            if not self._was_hooked[module]:
+                return graphs(module, *args, **kwargs)
+            log.untraced(f"the code of {type(module).__name__} itself", "a module in it has hooks")
+            if children is None:
+                self._install_in_children(module)
+            return function(module, *args, **kwargs)
+
+        return run
+
+
+def _name_of_forward(module: nn.Module) -> str | None:
+    """The attribute that has the module's ``forward`` as a method, or None if none does.
+
+    accelerate's hooks put a function in place of ``forward``, and keep the method elsewhere.
+    """
+    if not blocks.has_forward(module):
+        return None
+    if getattr(module.forward, "__self__", None) is module:
+        return "forward"
+    inner = getattr(module.forward, "__wrapped__", None)
+    if getattr(inner, "__self__", None) is module:
+        return next((name for name, value in vars(module).items() if value is inner), None)
+    return None
+
+
+def _is_worth_compiling(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    """False under a tracer or a transform, and for a step of decoding, which has one token."""
+    if torch_internals.is_transformed():
+        return False
+    if not torch.is_grad_enabled():
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor):  # token numbers, or a vector for each token
+                return value.ndim != 2 + value.is_floating_point() or value.shape[1] != 1
+    return True
