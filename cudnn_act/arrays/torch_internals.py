@@ -84,6 +84,8 @@ AS_IN_EAGER_MODE = frozenset(
     while_loop_stack_output with_effects""".split()  # noqa: SIM905
 ).union(CALLING, CALLING_WITHOUT_AUTOGRAD)
 
+#: The method by which `nn.DataParallel` makes a shallow copy of a module.
+REPLICATE = "_replicate_for_data_parallel"
 #: A variable of the wrapper that `@torch.no_grad()` makes.
 GRAD_MODE_DECORATOR = "ctx_factory"
 _MODE_CHANGES = re.compile(
@@ -243,29 +245,34 @@ def has_hooks_inside(module: torch.nn.Module, children: Container[str] | None = 
     return False
 
 
-def dynamo_settings(
-    dynamic: str, **settings: object
-) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes contexts in which Dynamo has these settings, and fixes no number named by ``dynamic``.
+def is_marked_for_dynamo(function: object) -> bool:
+    """Whether ``torch.compile`` or ``torch.compiler.disable`` has decorated it."""
+    return hasattr(function, "_torchdynamo_orig_callable")
 
-    They take a few microseconds, where ``config.patch`` takes tens.
+
+def with_dynamo_settings(
+    function: Callable[..., Any], dynamic: str, **settings: object
+) -> Callable[..., Any]:
+    """``function``, during which Dynamo has these settings and fixes no number named ``dynamic``.
+
+    That is a regular expression. ``config.patch`` would take several times as long for each call.
     """
-    sources = ",".join(filter(None, [torch.compiler.config.dynamic_sources, dynamic]))
+    shared: Any = torch.compiler.config
+    sources = ",".join(filter(None, [shared.dynamic_sources, dynamic]))
     changes = (
         PRIVATE.dynamo_config._make_closure_patcher(**settings),
-        torch.compiler.config._make_closure_patcher(dynamic_sources=sources),  # type: ignore[attr-defined]
+        shared._make_closure_patcher(dynamic_sources=sources),
     )
 
-    @contextlib.contextmanager
-    def context() -> Iterator[None]:
+    def call(*args: Any, **kwargs: Any) -> Any:
         undoings = [change() for change in changes]
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
             for undo in undoings:
                 undo()
 
-    return context
+    return call
 
 
 def is_profiling() -> bool:

@@ -64,6 +64,7 @@ def optimize(model: Model, **options: bool) -> Model:
 
 def restore(module: nn.Module) -> None:
     """Take ``optimize``'s function out of one module, even if it has been decorated since."""
+    vars(module).pop(torch_internals.REPLICATE, None)
     for name, ours in _installed_in(module):
         before = _INSTALLED[ours][1] or type(module).forward
         function = decorators.replaced(vars(module)[name].__func__, ours, before)
@@ -74,7 +75,7 @@ def restore(module: nn.Module) -> None:
 
 
 def _installed_in(module: nn.Module) -> list[tuple[str, Function]]:
-    """The module's attributes that are methods with a function of ours inside, and that function."""
+    """The name of each of the module's methods that has a function of ours, and that function."""
     methods = {k: v for k, v in vars(module).items() if isinstance(v, types.MethodType)}
     layers = ((k, each) for k, v in methods.items() for each in decorators.layers(v.__func__))
     return [(k, f) for k, f in layers if isinstance(f, types.FunctionType) and f in _INSTALLED]
@@ -86,7 +87,6 @@ class _Installer:
     def __init__(self, options: Mapping[str, bool]) -> None:
         self._options = options
         self._forwards: dict[Hashable, Function] = {}
-        self._was_hooked = weakref.WeakKeyDictionary[nn.Module, bool]()
 
     def install(self, module: nn.Module, trunk: tails.Trunk | None = None) -> None:
         """Compile the module's tail if it is in the trunk, and else its whole ``forward``."""
@@ -98,6 +98,8 @@ class _Installer:
                 self._install_in_children(module)
             return
         own = getattr(module, name).__func__
+        if torch_internals.is_marked_for_dynamo(own):  # the model's author has decided
+            return
         own = None if own is type(module).forward else own
         if trunk and not tails.find(decorators.layers(own or type(module).forward)[-1], trunk):
             return
@@ -106,6 +108,7 @@ class _Installer:
             self._forwards[key] = self._forward(type(module), own, trunk)
         # As a method, it goes to a deep copy bound to that copy, and is pickled as the class's own.
         setattr(module, name, types.MethodType(self._forwards[key], module))
+        setattr(module, torch_internals.REPLICATE, types.MethodType(_replicate, module))
 
     def _install_in_children(self, module: nn.Module) -> None:
         for child in filter(blocks.is_composite, module.children()):
@@ -135,27 +138,18 @@ class _Installer:
         return forward
 
     def _compile(self, function: Function, children: frozenset[str] | None = None) -> Function:
-        """``function`` compiled. It calls the children with these names, or by default any child.
+        graphs = Graphs(function, self._options, children, self._install_in_children)
+        return functools.update_wrapper(graphs, function, updated=())  # decorators read its name
 
-        Dynamo would trace their hooks, and make new graphs as the hooks' own state changes. So
-        while there are hooks the function runs eagerly, and the children are compiled in its place.
-        """
-        from cudnn_act.torch.compiler import log
 
-        graphs = Graphs(function, self._options)
+def _replicate(module: nn.Module) -> nn.Module:
+    """``nn.DataParallel``'s copy of a module. With our methods it would run the original."""
+    replica: nn.Module = getattr(type(module), torch_internals.REPLICATE)(module)
+    restore(replica)
+    return replica
 
-        def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            # A checkpoint's second pass must do as the first did, even if a hook has gone since.
-            if not (torch_internals.is_in_backward() and module in self._was_hooked):
-                self._was_hooked[module] = torch_internals.has_hooks_inside(module, children)
-            if not self._was_hooked[module]:
-                return graphs(module, *args, **kwargs)
-            log.untraced(f"the code of {type(module).__name__} itself", "a module in it has hooks")
-            if children is None:
-                self._install_in_children(module)
-            return function(module, *args, **kwargs)
 
-        return run
+_replicate.__name__ = torch_internals.REPLICATE  # under which pickle looks for the class's own
 
 
 def _name_of_forward(module: nn.Module) -> str | None:
@@ -177,8 +171,9 @@ def _is_worth_compiling(args: tuple[object, ...], kwargs: dict[str, object]) -> 
     """False under a tracer or a transform, and for a step of decoding, which has one token."""
     if torch_internals.is_transformed():
         return False
-    if not torch.is_grad_enabled():
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Tensor):  # token numbers, or a vector for each token
-                return value.ndim != 2 + value.is_floating_point() or value.shape[1] != 1
-    return True
+    if torch.is_grad_enabled():
+        return True
+    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    vectors = [each for each in tensors[:1] if each.ndim == 3]
+    numbers = [each for each in tensors if each.ndim == 2 and each.dtype is torch.int64]
+    return all(each.shape[1] != 1 for each in vectors + numbers)

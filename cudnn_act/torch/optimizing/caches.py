@@ -8,7 +8,7 @@ declared dynamic, and the cache's lists give the block's entry after a mere comp
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -46,30 +46,37 @@ class _Entries:
 
 
 @contextlib.contextmanager
-def focused(block: nn.Module, arguments: Iterable[object]) -> Iterator[None]:
-    """In this context, the caches among a block's arguments have stand-ins for their lists."""
-    places = [place for argument in arguments for place in _lists_in(argument)]
-    indices = (vars(each).get("layer_idx") for each in block.modules()) if places else ()
+def focused(block: nn.Module, arguments: Iterable[object]) -> Iterator[bool]:
+    """In this context, the caches among a block's arguments have stand-ins for their lists.
+
+    It gives False if the block has yet to add its entry, for which it needs a graph of its own.
+    """
+    lists = [each for argument in arguments for each in _lists_in(argument)]
+    indices = (vars(each).get("layer_idx") for each in block.modules()) if lists else ()
     index = next((each for each in indices if type(each) is int), None)
-    swapped = []
-    for fields, name in places:
-        entries = fields[name]
-        if index in (entries if type(entries) is dict else range(len(entries))):
-            fields[name] = _Entries(entries, index)
-            swapped.append((fields, name, fields[name]))
+    if index is None or not all(index in _indices(fields[name]) for fields, name in lists):
+        yield index is None
+        return
+    stand_ins = [_Entries(fields[name], index) for fields, name in lists]
+    for (fields, name), stand_in in zip(lists, stand_ins, strict=True):
+        fields[name] = stand_in
     try:
-        yield
+        yield True
     finally:
-        for fields, name, stand_in in reversed(swapped):
+        for (fields, name), stand_in in zip(lists, stand_ins, strict=True):
             stand_in.entries[index] = stand_in.own
-            if fields[name] is stand_in:
-                fields[name] = stand_in.entries
+            fields[name] = stand_in.entries
+
+
+def _indices(entries: list[object] | dict[int, object]) -> Container[int]:
+    return entries if isinstance(entries, dict) else range(len(entries))
 
 
 def _lists_in(value: object) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each list and dict of a cache and of the caches in it, as the owner's ``vars`` and a name."""
+    """Each list of a cache and of the caches in it, as its owner's ``vars`` and its name."""
     if hasattr(type(value), "get_seq_length"):
         for name, field in vars(value).items():
+            # The second is a dict, in the cache of an encoder and a decoder.
             if name in ("layers", "is_updated") and type(field) in (list, dict):
                 yield vars(value), name
             yield from _lists_in(field)

@@ -37,7 +37,7 @@ def replaced(function: Function, old: Function, new: Function) -> Function:
 def with_code(
     function: Any, code: types.CodeType, closure: tuple[types.CellType, ...] | None = None
 ) -> types.FunctionType:
-    """A function with the name, globals and defaults of ``function``, and by default its closure."""
+    """A copy of ``function`` with this code, and with this closure if one is given."""
     closure = closure or function.__closure__
     copy = types.FunctionType(code, function.__globals__, function.__name__, None, closure)
     copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__

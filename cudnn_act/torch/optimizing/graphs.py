@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -17,63 +18,120 @@ from cudnn_act.torch.optimizing import caches
 from cudnn_act.torch.optimizing.decorators import Function
 
 #: Training and evaluation, with and without a mask, a cache and a gradient for the input, and each
-#: at fixed and changing sizes, are more than the 8 graphs that Dynamo allows a function.
+#: at fixed and at changing sizes, are more than the 8 graphs that Dynamo allows a function.
 _MOST_GRAPHS = 64
 _SERIALS = itertools.count(1)
 
 
 class Graphs:
-    """Runs ``function(module, ...)`` in one graph if it can, or else in several, or else eagerly."""
+    """Runs ``function(module, ...)`` as one graph if it can, else as several, and else eagerly.
 
-    def __init__(self, function: Function, options: Mapping[str, bool]) -> None:
+    ``children`` names the module's children that the function may call, and None means all.
+    ``descend(module)`` has the children compiled, for when the function itself is not.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        options: Mapping[str, bool],
+        children: frozenset[str] | None,
+        descend: Callable[[nn.Module], None],
+    ) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
         # Dynamo keeps graphs with the code object, and the sizes that it has seen with the code's
         # name. With both of its own, this function takes nothing from another model's allowance.
         call.__code__ = call.__code__.replace(co_name=f"optimized_{next(_SERIALS)}")
+        self._function, self._children, self._descend = function, children, descend
         backend = functools.partial(compiler.backend, options=options)
-        self._function = function
-        self._whole = PRIVATE.compile(backend, error_on_graph_break=True)(call)
-        self._in_parts = PRIVATE.compile(backend)(call)
-        self._settings = torch_internals.dynamo_settings(
-            caches.DYNAMIC, recompile_limit=_MOST_GRAPHS, skip_nnmodule_hook_guards=False
-        )
-        #: Where and why the graph breaks, once it has.
-        self._break: tuple[str, str] | None = None
-        #: The same for each module on which tracing has failed altogether.
-        self._failures = weakref.WeakKeyDictionary[nn.Module, tuple[str, str]]()
+        self._whole = _compiled(call, backend, may_break=False)
+        self._in_parts = _compiled(call, backend, may_break=True)
+        #: Why the graph breaks, once it has.
+        self._break: str | None = None
+        #: Why tracing has failed altogether, for each module on which it has.
+        self._failures = weakref.WeakKeyDictionary[nn.Module, str]()
+        self._is_hooked = weakref.WeakKeyDictionary[nn.Module, bool]()
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        from cudnn_act.torch.compiler import log
+        # Dynamo would trace hooks, and make a new graph each time that their own state changes.
+        # A checkpoint's second pass must do as the first did, even if a hook has gone since.
+        if not (torch_internals.is_in_backward() and module in self._is_hooked):
+            self._is_hooked[module] = torch_internals.has_hooks_inside(module, self._children)
+        reason = "a module in it has hooks" if self._is_hooked[module] else None
+        if reason := reason or self._failures.get(module):
+            return self._eagerly(reason, module, args, kwargs)
 
+        # An error in tracing comes before anything has run. It is only remembered once the call
+        # has succeeded in another way, because bad arguments make tracing fail too.
         errors = PRIVATE.dynamo_errors
-        if failure := self._failures.get(module):
-            log.untraced(*failure)
-            return self._function(module, *args, **kwargs)
-        with self._settings(), caches.focused(module, (*args, *kwargs.values())):
+        with caches.focused(module, (*args, *kwargs.values())) as is_shareable:
+            if not is_shareable:
+                _say(module, "its key-value cache has no entry for it yet")
+                return self._function(module, *args, **kwargs)
+            graph_break = self._break
             try:
-                if not self._break:
+                if not graph_break:
                     return self._whole(module, *args, **kwargs)
             except errors.BackendCompilerFailed:
                 raise
             except (errors.Unsupported, errors.UserError, errors.FailOnRecompileLimitHit) as error:
-                self._break = _explained(error, module)
+                graph_break = _explained(error)
             except errors.TorchDynamoException as error:
-                failure = _explained(error, module)
-            if self._break and not failure:
-                log.untraced(*self._break)
-                return self._in_parts(module, *args, **kwargs)
-        # If the arguments were at fault, this raises eager mode's error, and nothing is noted.
+                reason = _explained(error)
+            if graph_break:
+                result = self._in_parts(module, *args, **kwargs)
+                self._break = graph_break
+                _say(module, graph_break)
+                return result
+        assert reason is not None
+        result = self._eagerly(reason, module, args, kwargs)
+        self._failures[module] = reason
+        return result
+
+    def _eagerly(
+        self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._children is None:  # those of a trunk module are compiled already
+            self._descend(module)
         result = self._function(module, *args, **kwargs)
-        self._failures[module] = failure
-        log.untraced(*failure)
+        _say(module, reason)
         return result
 
 
-def _explained(error: Exception, module: nn.Module) -> tuple[str, str]:
-    """The place and the reason, from an error of Dynamo's."""
+def _compiled(function: Function, backend: Function, *, may_break: bool) -> Function:
+    """As ``torch.compile``, with settings of Dynamo's that hold during each call."""
+    return torch_internals.with_dynamo_settings(
+        PRIVATE.compile(backend, error_on_graph_break=not may_break)(function),
+        dynamic=caches.DYNAMIC,
+        recompile_limit=_MOST_GRAPHS,
+        skip_nnmodule_hook_guards=False,
+        ignore_logging_functions=_WithWarningOnce(PRIVATE.dynamo_config.ignore_logging_functions),
+        suppress_errors=may_break,  # after a break, the call cannot start over
+    )
+
+
+class _WithWarningOnce(set[object]):
+    """The logging functions that Dynamo leaves out, and one that transformers adds to all loggers.
+
+    GPT-2 calls that one between its head and its loss, which would part them. It is no real
+    member, because torch 2.11 writes the members as JSON.
+    """
+
+    def __contains__(self, function: object) -> bool:
+        return function is getattr(logging.Logger, "warning_once", self) or super().__contains__(
+            function
+        )
+
+
+def _explained(error: Exception) -> str:
+    """The line and the first sentence of an error of Dynamo's."""
     stack = getattr(error, "real_stack", None)
-    line = f" at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
-    reason = str(error).strip().partition("\n")[0]
-    return f"a part of {type(module).__name__}{line}", f"torch cannot trace it: {reason}"
+    line = f"{stack[-1].filename}:{stack[-1].lineno}" if stack else "it"
+    return f"torch cannot trace {line} ({str(error).strip().splitlines()[0]})"
+
+
+def _say(module: nn.Module, reason: str) -> None:
+    from cudnn_act.torch.compiler import log  # which needs Dynamo loaded
+
+    log.untraced(f"a part of {type(module).__name__}", reason)
