@@ -159,6 +159,15 @@ def torch_add_norm(x: Any, w: Any, residual: Any) -> Any:
 
 
 @ca.fuse
+def gated_norm(x: Any, w: Any, gate: Any) -> Any:
+    return ca.rms_norm(ca.swiglu(gate, x), w)
+
+
+def torch_gated_norm(x: Any, w: Any, gate: Any) -> Any:
+    return workloads.torch_rms_norm(workloads.torch_swiglu(gate, x), w)
+
+
+@ca.fuse
 def batch_norm(x: Any, w: Any, b: Any) -> Any:
     return ca.scale_shift(ca.layer_norm(x, axis=(0, 2, 3)), w, b, axis=1)
 
@@ -173,13 +182,17 @@ def model_sized_cases() -> Iterator[Case]:
     """Norms at the sizes of a training step. These are only timed."""
     for rows, width in MODEL_SHAPES:
         x, w = Array((BATCH, width)), Array((width,))
-        for name, op, peer, arrays, wrt in (
+        for name, op, peer, arrays, names in (
             ("layer_norm", ca.layer_norm, workloads.torch_layer_norm, (x, w, w), "x weight bias"),
             ("rms_norm", ca.rms_norm, workloads.torch_rms_norm, (x, w), "x weight"),
             ("add and rms_norm", add_norm, torch_add_norm, (x, w, x), "x w"),
             ("softmax", ca.softmax, workloads.torch_softmax, (x,), "x"),
         ):
-            yield Case(f"{name} of {rows}x{width}", op, peer, arrays, tuple(wrt.split()), rows)
+            yield Case(f"{name} of {rows}x{width}", op, peer, arrays, tuple(names.split()), rows)
+    x, w, wrt = Array((BATCH, 4096)), Array((4096,)), ("x", "w", "gate")
+    yield Case("gated rms_norm of 8192x4096", gated_norm, torch_gated_norm, (x, w, x), wrt, 8192)
+    logits = (Array((BATCH, 50257)),)
+    yield Case("softmax of 50257", ca.softmax, workloads.torch_softmax, logits, ("x",), 2048)
     for plane, layout in itertools.product(PLANES[:2], ("NCHW", "NHWC")):
         x, w = Array((BATCH, *plane), layout == "NHWC"), Array(plane[:1])
         name = f"batch_norm 64x{'x'.join(map(str, plane))} {layout}"

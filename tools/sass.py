@@ -34,6 +34,11 @@ class Kernel(NamedTuple):
         return sum(bool(re.search(pattern, line)) for line in self.instructions)
 
     @property
+    def registers(self) -> int:
+        """Those of a thread. Two more than the code names are reserved."""
+        return max(map(int, re.findall(r"\bR(\d+)", " ".join(self.instructions)))) + 3
+
+    @property
     def hot_path(self) -> "Kernel":
         """What a thread runs for one turn of the first loop that moves data.
 

@@ -3,31 +3,42 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import cudnn_act as ca
 from benchmarks.gpu import contenders, timings
 from benchmarks.gpu.bench import Array, Bench, Call, Maker, Row
 from cudnn_act.backends.cuda.backend import BACKEND
 
-#: The values to try for each field of `Tuning`.
+#: The values to try for each field of `Tuning`. A name such as `rows.block` is a field's field.
 Choices = Mapping[str, Sequence[int]]
 
 #: A fused case, whether its gradient is timed, and choices that change its kernel or its grid.
 ROW_SWEEPS: Sequence[tuple[str, bool, Choices]] = (
-    ("rms_norm and rope of 128", False, {"shared_block": (64, 256)}),
-    ("softmax of 8192x4096", False, {"carried": (0,), "largest_team": (64,)}),
-    ("layer_norm of 4096x768", True, {"least_share": (2, 32), "roomy_block": (64,)}),
-    ("layer_norm of 8192x4096", True, {"wave": (1 << 15, 1 << 16), "held_sums": (0,)}),
-    ("layer_norm of 4096x8192", True, {"wave": (1 << 15,), "roomy_block": (128,)}),
-    ("layer_norm of 16384", True, {"wave": (1 << 16, 1 << 19), "roomy_block": (512,)}),
+    ("rms_norm and rope of 128", False, {"rows.block": (64, 256)}),
+    ("softmax of 8192x4096", False, {"rows.carried": (0,), "rows.team": (64,)}),
+    ("softmax of 16384", False, {"rows.spare": (8,), "rows.waves": (1, 16)}),
+    ("softmax of 50257", False, {"rows.team": (256,)}),
+    ("layer_norm of 4096x768", True, {"summing_rows.block": (96, 192)}),
+    ("layer_norm of 8192x4096", True, {"summing_rows.waves": (1,), "summing_rows.team": (64,)}),
+    ("layer_norm of 16384", True, {"summing_rows.spare": (128,), "summing_rows.team": (512,)}),
+    ("gated rms_norm of 8192x4096", True, {"summing_rows.carried": (0,)}),
 )
+
+
+def _changed(table: Any, name: str, value: int) -> Any:
+    field, _, rest = name.partition(".")
+    return table._replace(
+        **{field: _changed(getattr(table, field), rest, value) if rest else value}
+    )
 
 
 @contextlib.contextmanager
 def tuned(op: ca.Op, **changes: int) -> Iterator[None]:
     """A context in which the calls of `op` are planned with other launch parameters."""
     default = BACKEND.tuning
-    BACKEND.tuning = default._replace(**changes)
+    for name, value in changes.items():
+        BACKEND.tuning = _changed(BACKEND.tuning, name, value)
     op._operation.forget()
     try:
         yield

@@ -10,9 +10,17 @@ from typing import Any, NamedTuple
 from cudnn_act.backends.layout import Layout
 from cudnn_act.formula.phases import ROW_BLOCK
 from cudnn_act.formula.program import Program
+from cudnn_act.support.sizes import ceil_div
 
 #: The values of ``cudnnActivationMode_t`` that this library uses.
 CUDNN_MODES = {"sigmoid": 0, "relu": 1, "tanh": 2, "clipped_relu": 3, "elu": 4, "identity": 5}
+#: A part adds up its rows one after another. With no more than these, little accuracy is lost.
+MOST_ROWS_IN_A_PART = 256
+
+
+def consecutive_parts(rows: int, wanted: int) -> int:
+    """About ``wanted`` parts, of which all but the last have equally many rows. None is empty."""
+    return ceil_div(rows, min(ceil_div(rows, max(wanted, 1)), MOST_ROWS_IN_A_PART))
 
 
 class Native(NamedTuple):
@@ -32,7 +40,7 @@ class Task(NamedTuple):
 
     A program that ``is_rowwise`` reduces or rotates the layout's last axis. Along that axis each
     operand is contiguous, or has one value per row. Its sums keep that axis, and the axes that they
-    sum come just before it. Each part takes the same number of consecutive rows, but for the last.
+    sum come just before it.
     """
 
     program: Program

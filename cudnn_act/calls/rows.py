@@ -16,9 +16,6 @@ from cudnn_act.formula.precision import Precision
 from cudnn_act.formula.program import Lowered, extract, lower
 from cudnn_act.support.sizes import Shape, ceil_div
 
-#: A part adds up its rows one after another. With no more than these, little accuracy is lost.
-_MOST_ROWS_IN_A_PART = 256
-
 
 class RowPass:
     """A pass whose program reduces or rotates along the axes in ``row``, taken in that order.
@@ -72,8 +69,7 @@ class RowPass:
         kept = tuple(layout.shape[a] if any(o.strides[a] for o in layout.sums) else 1 for a in axes)
         groups, width = map(math.prod, _cut(kept, self._rank))
         rows = layout.size // (groups * width)
-        wanted = max(call.backend.row_parts(groups, rows, width), 1)
-        parts = ceil_div(rows, min(ceil_div(rows, wanted), _MOST_ROWS_IN_A_PART))
+        parts = call.backend.row_parts(groups, rows, width)
         totals = [_along(total, lambda strides: (0, *strides)) for total in layout.sums]
         partial, additions = partial_totals(call, (parts, *kept), totals)
         for add, last in additions:  # there may be enough parts to be worth splitting again

@@ -47,6 +47,7 @@ static void check(const void* at, unsigned long size) {
   asm("" : "+r"(at));  // or the compiler would take the type's alignment on trust
   if ((unsigned long)at % size) complaint = "misaligned vector access";
 }
+extern "C" { long vector_stores; }  // to global memory, which is where `operator=` is used
 __attribute__((noinline)) static void copy(void* to, const void* from, unsigned long size) {
   check(to, size), check(from, size);
   __builtin_memcpy(to, from, size);
@@ -59,7 +60,7 @@ __attribute__((noinline)) static void copy(void* to, const void* from, unsigned 
       __builtin_memcpy(this, words, bytes);                                    \
     }                                                                          \
     name(const name& from) { copy(this, &from, bytes); }                       \
-    void operator=(const name& from) { copy(this, &from, bytes); }             \
+    void operator=(const name& from) { copy(this, &from, bytes), ++vector_stores; } \
   };
 VECTOR(uint2, 8, x, y)
 VECTOR(uint4, 16, x, y, z, w)
@@ -72,6 +73,8 @@ namespace ptx {
 static float flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? 0 * x : x; }
 static void rcp_approx_ftz_f32(float& r, float d) { r = flush(1 / flush(d)); }
 static void rsqrt_approx_ftz_f32(float& r, float x) { r = 1 / __builtin_sqrt(flush(x)); }
+// A GPU ignores a bad address here. Reading it shows whether it is in its array.
+static void prefetch_L2(const volatile char* at) { *at; }
 // On a GPU, -0 is less than +0 for these two.
 static bool less(float a, float b) { return a < b || (a == b && pun<int>(a) < pun<int>(b)); }
 static void max_NaN_f32(float& r, float a, float b) { r = a != a || b != b ? a + b : less(a, b) ? b : a; }

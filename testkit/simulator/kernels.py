@@ -86,6 +86,9 @@ class Module:
             first = max(grid[0] - MACHINE.last_blocks, 0)
             if complaint := function(arguments, *grid, block, MACHINE.descending, first):
                 MACHINE.violations.append(Violation(f"{name}: {complaint.decode()}"))
+            stores = ctypes.c_long.in_dll(library, "vector_stores")
+            MACHINE.calls["vector stores"] += stores.value
+            stores.value = 0
 
         return list((ctypes.c_size_t * operands).from_buffer_copy(arguments)), action
 

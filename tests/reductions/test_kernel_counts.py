@@ -68,7 +68,7 @@ def test_the_manuals_table_of_counts():
         ("rms_norm over two axes, with a weight along one", (64, 8, 32), [2, 2, 2]),
         ("softmax of every other column", (512, 1536), [2, 2, 2]),
         ("softmax of a transposed array", (768, 512), [3, 3, 3]),
-        ("softmax", (16, 262_144), [1, 6, 6]),
+        ("softmax", (16, 262_144), [1, 1, 6]),
         ("softmax", (16, 262_145), [8, 8, 8]),
         ("softmax over the first axis", (8, 1024), [1, 1, 1]),
         ("rope after rms_norm", (64, 4096), [1, 1, 1]),
@@ -83,8 +83,8 @@ def test_the_manuals_rules_for_counts(name, shape, counts):
 
 def test_the_longest_row_of_one_kernel_on_a_device():
     assert forward(ca.reduce_sum, np.empty((2, 16384), "f4"), -1) == [1, 1, 1]
-    assert forward(ca.reduce_sum, np.empty((2, 16385), "f4"), -1) == [1, 3, 3]
-    assert forward(ca.reduce_sum, np.empty((2, 32768), "f4"), -1) == [1, 2, 2]
+    assert forward(ca.reduce_sum, np.empty((2, 16385), "f4"), -1) == [1, 1, 3]
+    assert forward(ca.reduce_sum, np.empty((2, 32768), "f4"), -1) == [1, 1, 2]
 
 
 @pytest.mark.parametrize(("dtype", "widest"), [("f4", 4096), ("f8", 2048)])

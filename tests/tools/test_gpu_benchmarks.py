@@ -17,7 +17,8 @@ from benchmarks.gpu import contenders, timings, tuning
 from benchmarks.gpu.bench import Bench, sample
 from benchmarks.peers import as_tensor
 from benchmarks.timing import agrees
-from cudnn_act.backends.cuda.backend import BACKEND
+from cudnn_act.backends.cuda.backend import BACKEND, geometry_of
+from cudnn_act.backends.cuda.form import RowTuning
 from testkit.helpers import backward_recipe, python
 
 pytestmark = pytest.mark.report
@@ -188,9 +189,8 @@ def test_a_case_of_a_models_size_rotates_and_counts_each_array_that_it_must_move
 
 
 def test_the_sweeps_have_every_parameter_of_the_row_kernels():
-    fields = BACKEND.tuning._fields
     swept = {field for *_, choices in tuning.ROW_SWEEPS for field in choices}
-    assert swept == set(fields[fields.index("shared_block") :])
+    assert swept == {f"{kind}.{f}" for kind in ("rows", "summing_rows") for f in RowTuning._fields}
 
 
 @pytest.mark.parametrize(("name", "backward", "choices"), tuning.ROW_SWEEPS)
@@ -206,7 +206,9 @@ def test_each_choice_in_a_sweep_gives_another_kernel_or_grid(name, backward, cho
                 recipe = backward_recipe(case.op, arrays[0], values, case.wrt, "cuda")
             else:
                 recipe = case.op._operation.recipe(values, None, "cuda")
-            return tuple((BACKEND.source(step.task), step.task.parts) for step in recipe.commands)
+            task = recipe.commands[0].task
+            aligned = [0] * len(task.layout.operands)
+            return BACKEND.source(task), geometry_of(BACKEND.signature(task), task, aligned).grid
 
     seen = [launches()]
     for field, numbers in choices.items():

@@ -311,7 +311,7 @@ def test_a_rehearsal_without_the_optional_packages_runs_merges_and_publishes(
         r"training, \d+ regions fused: .* of torch's speed",
     ):
         assert re.search(line, printed["first"]), line
-    assert "least_share=2" in printed["third"]
+    assert "summing_rows.block=96" in printed["third"]
     assert_the_sanitizer_watched_every_skeleton(tmp_path)
 
     path = files[-1]

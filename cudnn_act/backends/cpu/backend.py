@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cudnn_act.backends.base import Backend, Launch, Task
+from cudnn_act.backends.base import Backend, Launch, Task, consecutive_parts
 from cudnn_act.backends.cpu import jit, row_job, threads
 from cudnn_act.backends.cpu.job import Image, Tiling
 from cudnn_act.backends.cpu.kernel import Signature, frame, print_kernel
@@ -136,7 +136,7 @@ class Cpu(Backend):
         return Tiling(layout).parts()
 
     def row_parts(self, groups: int, rows: int, width: int) -> int:
-        return row_job.parts(groups, rows, width)
+        return consecutive_parts(rows, row_job.parts(groups, rows, width))
 
     def prepare(self, task: Task, device: object) -> Launch:
         if task.program.is_rowwise:

@@ -117,6 +117,7 @@ def _packing(
 
 
 class Cuda(Backend):
+    longest_row = rows.LONGEST_ROW
     tuning = Tuning()
 
     def check(self) -> str:
@@ -137,7 +138,7 @@ class Cuda(Backend):
         return geometry.parts(summing(layout), layout, self.tuning.block)
 
     def row_parts(self, groups: int, rows_in_group: int, width: int) -> int:
-        return rows.parts(groups, rows_in_group, width, self.tuning)
+        return rows.parts(groups, rows_in_group, self.tuning.summing_rows)
 
     def wants_one_order(self, layout: Layout) -> bool:
         return in_tiles(layout) is not None

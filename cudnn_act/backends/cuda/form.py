@@ -16,6 +16,25 @@ VECTOR_BYTES = 16
 #: them some twenty times, so past this many terms NVRTC would take more than a few seconds.
 _MOST_TERMS = 96
 _SHARED_BYTES = 48 << 10
+#: In rows of this length, as of a vocabulary, few vectors lie at an end. So it pays to treat those
+#: apart, and to access the others whole even where a row is not aligned.
+LONG_ROW = 2048
+
+
+class RowTuning(NamedTuple):
+    """The launch parameters of one kind of row kernel. A team is the threads that share a row."""
+
+    #: Small teams share a block of at least this many threads.
+    block: int
+    #: A larger team is halved, by giving each thread twice the elements.
+    team: int
+    #: The registers that a thread needs for arithmetic, besides those for the values that it holds.
+    #: If two blocks then do not fit on a multiprocessor, the kernel prefetches instead.
+    spare: int
+    #: The most values that are kept from one phase for the next, instead of being recomputed.
+    carried: int
+    #: The most blocks for each multiprocessor, if a team takes several rows in turn.
+    waves: int
 
 
 class Tuning(NamedTuple):
@@ -32,26 +51,10 @@ class Tuning(NamedTuple):
     #: Whether dense operands are marked evict-first.
     streaming: bool = False
 
-    # The rest are the row kernels'. A team is the threads that share a row.
-
-    #: Teams of one warp or less share a block of this many threads.
-    shared_block: int = 128
-    #: A larger team is halved, by giving each thread twice the elements. With more than 512
-    #: threads, each would have fewer than 128 registers.
-    largest_team: int = 512
-    #: The largest block that is given work that needs many registers. With up to 256 threads, each
-    #: may have 255.
-    roomy_block: int = 256
-    #: The most values that are kept from one phase for the next, instead of being recomputed. Each
-    #: takes a register for each of a thread's elements.
-    carried: int = 2
-    #: The most sums over rows that are kept in registers, at the same price.
-    held_sums: int = 2
-    #: The threads that sums over rows are spread over: about as many as the largest GPUs run at
-    #: once. It is not read from the device, so that sums have the same bits on any card.
-    wave: int = 1 << 17
-    #: A team adds up at least this many rows, which keeps the scratch small beside the arrays.
-    least_share: int = 8
+    #: The row kernels, without and with sums over rows. Each block of the second kind leaves
+    #: partial totals, so those blocks are few and large.
+    rows: RowTuning = RowTuning(block=128, team=512, spare=40, carried=2, waves=4)
+    summing_rows: RowTuning = RowTuning(block=256, team=384, spare=40, carried=2, waves=2)
 
 
 class Access(enum.Enum):
@@ -92,6 +95,8 @@ class Form(NamedTuple):
     tile: int = 0
     #: Whether a tile is a few long rows instead, of about the same area; see ``Layout.skinny``.
     is_skinny: bool = False
+    #: Whether the kernel that straddles rows loads their vectors whole, and shifts them into place.
+    shifts: bool = False
     #: See ``Task.compensated``.
     compensated: bool = False
 
@@ -155,7 +160,12 @@ def _elementwise(layout: Layout) -> Form:
         # Reading element by element is cheap for a small operand that stays in the L1 cache.
         gapped = any(layout.elements(o) == layout.size and not layout.is_dense(o) for o in operands)
         between.insert(len(between) if gapped else 0, EntryPoint("straddle", lanes, straddle=True))
-    return _form(layout, accesses, max(3, len(layout.shape)), *between)
+    form = _form(layout, accesses, max(3, len(layout.shape)), *between)
+    steps = (s for o in layout.inputs if o.strides[-1] for s in o.strides[:-1])
+    shifts = layout.shape[-1] >= LONG_ROW and Access.ROWS in accesses
+    return form._replace(
+        shifts=shifts and (layout.shape[-1] % lanes != 0 or any(s % VECTOR_BYTES for s in steps))
+    )
 
 
 def summing(layout: Layout) -> Form:

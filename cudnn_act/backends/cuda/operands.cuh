@@ -108,6 +108,32 @@ template <class O, int V> INLINE void load_words(const char* at, u32* w) {
   }
 }
 
+// The bytes of one access to a vector, to which its address must be aligned.
+template <class O, int V> constexpr u32 ALIGNMENT = V * O::size < 16 ? V * O::size : 16;
+
+// `load_words` at any element's address. It loads the aligned vectors around that, and shifts their
+// bytes. So there must be a whole vector of the same array on either side: see `is_inner`.
+template <class O, int V> INLINE void load_shifted(const char* at, u32* w) {
+  constexpr int WORDS = V * O::size / 4, MORE = ALIGNMENT<O, V> / 4;
+  const u32 shift = u64(at) % ALIGNMENT<O, V>;
+  u32 around[WORDS + MORE];
+  load_words<O, V>(at - shift, around);
+  load_words<O, 4 * MORE / O::size>(at - shift + 4 * WORDS, around + WORDS);
+#pragma unroll
+  for (int step = MORE / 2; step > 0 && 4 * step >= O::size; step /= 2) {
+#pragma unroll
+    for (int n = 0; n + step < WORDS + MORE; ++n) around[n] = shift & 4 * step ? around[n + step] : around[n];
+  }
+#pragma unroll
+  for (int n = 0; n < WORDS; ++n)
+    w[n] = O::size < 4 ? __byte_perm(around[n], around[n + 1], 0x3210 + 0x1111 * (shift % 4)) : around[n];
+}
+
+// Whether a row of at least three vectors has a whole one on either side of that at `column`.
+template <int V, class T> INLINE bool is_inner(T column, T length) {
+  return column >= V && column <= length - 2 * V;
+}
+
 template <class O, int V> INLINE void load(const char* at, real* lanes) {
   if constexpr (V == 1 && O::width == 2) {
     load<Element<O>, 1>(at, lanes), load<Element<O>, 1>(at + O::size / 2, lanes + 1);

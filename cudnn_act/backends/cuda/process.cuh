@@ -18,6 +18,15 @@ template <int V, class A> INLINE void load_straddling(const A& a, const Cursor& 
 #pragma unroll
       for (int j = 0; j < V; ++j) lanes[O::index][j] = j < left ? first : second;
     } else if constexpr (O::access == ROWS) {
+      if constexpr (SHIFTS && O::width == 1 && V * O::size >= 4) {
+        if (is_inner<V>(column, length)) {
+          u32 words[V * O::size / 4];
+          load_shifted<O, V>(here.address(a, o), words);
+#pragma unroll
+          for (int j = 0; j < V; ++j) lanes[O::index][j] = widen<O::type>(words, j);
+          return;
+        }
+      }
       Index row = here.offset[O::index];
 #pragma unroll
       for (int j = 0, restart = left; j < V; ++j) {

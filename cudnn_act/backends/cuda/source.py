@@ -61,6 +61,7 @@ struct Formula : Library {{
 {print_operands(program, form, tuning.block, tuning.streaming)}\
 constexpr int TILE = {form.tile};
 constexpr bool SKINNY = {str(form.is_skinny).lower()};
+constexpr bool SHIFTS = {str(form.shifts).lower()};
 constexpr bool CALLS_LIBRARY = {str(calls).lower()};
 constexpr bool INNER_SUMMED = {str(form.inner_summed).lower()};
 constexpr bool COMPENSATED = {str(form.compensated).lower()};

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cudnn_act.backends.base import Backend, Launch, Task
+from cudnn_act.backends.base import Backend, Launch, Task, consecutive_parts
 from cudnn_act.backends.layout import Layout
 from cudnn_act.backends.opencl import driver, geometry
 from cudnn_act.backends.opencl.source import Signature, print_module, signature_of
@@ -61,7 +61,7 @@ class OpenCL(Backend):
         return geometry.parts(layout)
 
     def row_parts(self, groups: int, rows: int, width: int) -> int:
-        return geometry.row_parts(groups, rows)
+        return consecutive_parts(rows, geometry.row_parts(groups, rows))
 
     def prepare(self, task: Task, device: Any) -> Launch:
         dtypes = {task.program.precision.name, *(o.dtype for o in task.layout.operands)}
