@@ -27,7 +27,7 @@ from cudnn_act.support.dtypes import DType
 from cudnn_act.support.owner import Owner
 from cudnn_act.support.sizes import Shape
 
-_OPS = {normalise(name): op for name, op in CATALOGUE.items()}
+_OPS = {normalise(name): op for name, op in CATALOGUE.items() if op is not ops.cross_entropy}
 #: The ONNX and OpenCV names that are not an op's own, letter case and underscores aside.
 _ALIASES = {
     "absval": "abs",
@@ -159,7 +159,8 @@ def _find(name: str) -> Op:
         raise TypeError(f"a layer's name must be a string, got {shown(name)}")
     key = normalise(name)
     if (op := _OPS.get(_ALIASES.get(key, key))) is None:
-        raise ValueError(f"there is no layer {shown(name)}; choose from {', '.join(ops.__all__)}")
+        names = ", ".join(sorted(each.__name__ for each in _OPS.values()))
+        raise ValueError(f"there is no layer {shown(name)}; choose from {names}")
     return op
 
 

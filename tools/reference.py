@@ -15,7 +15,7 @@ GROUPS = {
     "Scale, shift and learned parameters": ("affine",),
     "Casts and 8-bit types": ("precisions",),
     "Gated": ("gated",),
-    "Reductions, softmax and norms": ("rowwise",),
+    "Reductions, softmax and norms": ("rowwise", "losses"),
     "Building blocks": ("blocks",),
 }
 

@@ -53,7 +53,8 @@ class _Like{title}(_Call{title}[Any], Op):
 def parameter(declared, takes, annotation):
     choices = f"Literal{list(get_args(annotation))}"
     kinds = {Takes.AXIS: "int", Takes.AXES: "int | Sequence[int] | None", Takes.FLAG: "bool"}
-    kind = (kinds | {Takes.NUMBER: "SupportsFloat", Takes.CHOICE: choices}).get(takes, "object")
+    kinds |= {Takes.NUMBER: "SupportsFloat", Takes.SHARE: "SupportsFloat", Takes.INTEGER: "int"}
+    kind = (kinds | {Takes.CHOICE: choices}).get(takes, "object")
     default = "..." if declared.default in (float("inf"), -float("inf")) else repr(declared.default)
     return f"{declared.name}: {kind}" + f" = {default}" * (declared.default is not declared.empty)
 

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from cudnn_act.devices.base import Device, Reuse
-from cudnn_act.support.dtypes import DType
+from cudnn_act.support.dtypes import DType, advice, refusal
 from cudnn_act.support.sizes import Shape
 
 HostArray: TypeAlias = npt.NDArray[np.generic]
@@ -74,6 +74,10 @@ class ArrayLibrary:
     def view(self, array: Any, write: bool) -> View:
         """Describe ``array``, refuse it, or raise ``NeedsFrontend``. This makes every check."""
         raise NotImplementedError
+
+    def refusal(self, dtype: DType) -> TypeError:
+        """The error for one of its integer arrays, where floats are needed."""
+        return refusal(dtype, advice(dtype, "x"))
 
     def empty(self, spec: Spec, queue: Any) -> tuple[int, object]:
         """Allocate a dense array for work on ``queue``, and give its address too."""

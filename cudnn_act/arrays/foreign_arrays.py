@@ -82,6 +82,9 @@ class Foreign(ArrayLibrary):
                     cuda.order(after=producer, then=consumer)
         return device, dlpack.Exported(pointer, dtype, shape, strides, not frozen, None)
 
+    def refusal(self, dtype: dtypes.DType) -> TypeError:
+        return dtypes.refusal(dtype, dtypes.advice(dtype, None))
+
     def empty(self, spec: Spec, queue: object) -> tuple[int, object]:
         library: ArrayLibrary = numpy_arrays.LIBRARY if spec.device is HOST else cupy_arrays.LIBRARY
         return library.empty(spec, queue)

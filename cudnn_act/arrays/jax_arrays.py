@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from cudnn_act.arrays import dlpack
-from cudnn_act.arrays.base import HostArray, NeedsFrontend, Spec, View
+from cudnn_act.arrays.base import ArrayLibrary, HostArray, NeedsFrontend, Spec, View
 from cudnn_act.arrays.foreign_arrays import Foreign
 from cudnn_act.devices.base import HOST, Reuse
 from cudnn_act.devices.cuda import cupy
@@ -57,6 +57,7 @@ class _OnDevice(Foreign):
     # capsule is still held. So a call on a GPU waits for its kernels, and holds nothing after.
     reuse = Reuse.AT_ONCE
     mutable = False
+    refusal = ArrayLibrary.refusal
     _unordered = None  # JAX hands any integer to XLA as a stream handle
 
     def __init__(self, device: object, committed: bool) -> None:

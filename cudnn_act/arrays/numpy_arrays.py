@@ -54,6 +54,8 @@ class NumPy(ArrayLibrary):
             spelled = "x" if isinstance(array, np.ndarray) else "np.asarray(x)"
             array = _plain(array, write)
             dtype = dtypes.named(array.dtype.name, spelled)
+            if dtype.is_index and spelled != "x":  # `refusal` would advise a method that it lacks
+                raise dtypes.refusal(dtype, dtypes.advice(dtype, spelled))
             _NATIVE[dtype.numpy] = dtype
         if write and not array.flags.writeable:
             raise read_only()

@@ -122,6 +122,9 @@ class Torch(ArrayLibrary):
             array,
         )
 
+    def refusal(self, dtype: dtypes.DType) -> TypeError:
+        return _refusal(TO_TORCH[dtype])
+
     def empty(self, spec: Spec, queue: object) -> tuple[int, object]:
         if isinstance(queue, GpuQueue) and queue.ptr != self.current_stream(queue.device.index):
             with torch.cuda.stream(_as_torch(queue)):

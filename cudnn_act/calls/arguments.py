@@ -26,6 +26,9 @@ Description: TypeAlias = Spec | Constant | None
 NUMBER_AS_DY = Constant("dy", None)
 #: Stands in for the rank of a list, which is not known until NumPy has read it.
 _ANY_RANK = 32
+_DTYPES = {dtype.value: dtype for dtype in DType}
+#: torch's symbolic numbers, which belong to its library but are no arrays.
+_SYMBOLIC = {"SymInt": int, "SymFloat": float}
 
 
 class Abstract(NamedTuple):
@@ -33,12 +36,14 @@ class Abstract(NamedTuple):
 
     shape: Shape
     dtype: DType
+    #: The library of the array that it stands for, whose advice an error then gives.
+    library: ArrayLibrary = numpy_arrays.LIBRARY
 
 
 class _Abstracts(ArrayLibrary):
     def view(self, array: Abstract, write: bool) -> View:
         strides = c_strides(array.shape, array.dtype.size)
-        return 0, Spec(numpy_arrays.LIBRARY, HOST, array.dtype, array.shape, strides), array
+        return 0, Spec(array.library, HOST, array.dtype, array.shape, strides), array
 
 
 class _Traced(ArrayLibrary):
@@ -107,6 +112,8 @@ class Arguments:
             else:
                 try:
                     pointer, spec, array = library.view(value, name == "out")
+                    if spec.dtype.is_index:
+                        raise spec.library.refusal(spec.dtype)
                 except UnsupportedDTypeError as error:
                     raise (error.as_out() if name == "out" else error) from None
                 described.append(spec)
@@ -132,13 +139,26 @@ def as_axes(integers: Sequence[int]) -> Axes:
     return tuple(integers[: MOST_AXES + 1])
 
 
+def as_labels(value: object) -> object:
+    """A list or one integer as an array of integers. Any other argument would become floats."""
+    if isinstance(value, np.ndarray):
+        return value
+    library = _BY_TYPE.get(type(value)) or _classify(value)
+    if library is not numpy_arrays.LIBRARY and not isinstance(value, numbers.Integral):
+        return value
+    labels = np.asarray(value)
+    return labels if labels.size else labels.astype(np.int64)
+
+
 def stand_in(value: Any) -> object:
     """For an array of any library, an ``Abstract`` one that gives the same trace if it can."""
     if library_of(value) is None or isinstance(value, Abstract):
         return value
+    if type(value).__name__ in _SYMBOLIC:
+        return _SYMBOLIC[type(value).__name__](value)
     name = name_of(getattr(value, "dtype", None))
     rank = len(value.shape) if hasattr(value, "shape") else _ANY_RANK
-    return Abstract((1,) * rank, DType(name) if name in list(DType) else DType.FLOAT64)
+    return Abstract((1,) * rank, _DTYPES.get(name, DType.FLOAT64))
 
 
 def library_for(value: object, name: str) -> ArrayLibrary:

@@ -70,7 +70,9 @@ def _accept_dy(call: Call, n: int, dy: Spec) -> int:
     result = call.results[n]
     if not dy.shape and math.prod(result.shape) == 1:
         dy = dy._replace(shape=result.shape, strides=(dy.dtype.size,) * len(result.shape))
-    return call.accept(dy, f"dy[{n}]" if call.trace.is_tuple else "dy", result, any_float=True)
+    slot = call.accept(dy, f"dy[{n}]" if call.trace.is_tuple else "dy", result, any_float=True)
+    call.specs[slot] = call.with_reduced_axes(dy)
+    return slot
 
 
 def _gradient_for(array: Spec, others: Sequence[Spec]) -> Spec:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args, get_origin
 
@@ -13,6 +14,7 @@ import numpy as np
 from cudnn_act.backends.base import Native
 from cudnn_act.calls.definition import PythonFunction, results_of
 from cudnn_act.errors import shown
+from cudnn_act.formula.conversions import cast, decode
 from cudnn_act.formula.gradient import Closure, Differentiable, opaque, without_derivative
 from cudnn_act.formula.graph import (
     ArrayAsAxisError,
@@ -26,11 +28,12 @@ from cudnn_act.formula.graph import (
     truth,
     uncast,
 )
-from cudnn_act.formula.nodes import Input, Shortenable
+from cudnn_act.formula.nodes import Alias, Input, Shortenable
 from cudnn_act.formula.parameters import Domain
 from cudnn_act.formula.precision import SHORT, SINGLE
 from cudnn_act.formula.primitives import Kind
 from cudnn_act.formula.reductions import AxisTuple, axes_of
+from cudnn_act.support.dtypes import DType
 
 
 class Takes(enum.Enum):
@@ -46,6 +49,9 @@ class Takes(enum.Enum):
     CHOICE = enum.auto()
     CODES = enum.auto()  # an 8-bit array, or what ``ARRAY`` takes
     DTYPE = enum.auto()
+    LABELS = enum.auto()
+    INTEGER = enum.auto()
+    SHARE = enum.auto()
 
 
 def _takes(annotation: object) -> Takes:
@@ -126,6 +132,10 @@ class BuiltIn(PythonFunction):
                 choices = " or ".join(map(repr, get_args(annotation)))
                 raise ValueError(f"{label} must be {choices}, got {shown(value)}")
             return value
+        if takes is Takes.LABELS:
+            return _labels(label, value)
+        if takes in (Takes.INTEGER, Takes.SHARE):
+            return _selecting(label, takes, value)
         if takes is Takes.CONDITION:
             return truth(value)
         if value is None or isinstance(value, str | bool) or callable(value):
@@ -145,3 +155,42 @@ class BuiltIn(PythonFunction):
         return without_derivative(
             traced, f"{label} is a parameter, for which there is no derivative"
         )
+
+
+class Loss(BuiltIn):
+    """A formula of logits and labels. Its result has torch's shape, and at least 32 bits."""
+
+    keepdims = False
+    labels = 1
+
+    def inline(self, values: Sequence[object]) -> Value:
+        return cast(real(super().inline(values)), DType(precision().name))
+
+
+def _labels(label: str, value: object) -> Value:
+    if not (isinstance(value, Value) and isinstance(value.op, Input)):
+        raise TypeError(f"{label} must be an array of integers, as it was passed in the call")
+    if (dtype := dtype_of(value)).is_index:
+        return current().node(Alias(), value)  # `real` would refuse the array itself
+    if dtype not in (DType.INT8, DType.UINT8):
+        raise TypeError(
+            f"{label} must be an array of integers, got {dtype}; pass each row's class number. "
+            "For probabilities as targets, write the sum with ca.log_softmax"
+        )
+    return decode(value)
+
+
+def _selecting(label: str, takes: Takes, value: object) -> float:
+    """A number whose value the formula needs. ``str`` has the call traced again with that value."""
+    if isinstance(value, Value):
+        str(value)
+    is_integer = takes is Takes.INTEGER
+    wanted = "an integer" if is_integer else "a number from 0 to 1"
+    if isinstance(value, bool) or not isinstance(
+        value, numbers.Integral if is_integer else numbers.Real
+    ):
+        given = "an array" if isinstance(value, Value) else shown(value)
+        raise TypeError(f"{label} must be {wanted}, got {given}")
+    if not (is_integer or 0 <= float(value) <= 1):
+        raise ValueError(f"{label} must be {wanted}, got {shown(value)}")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -18,12 +18,12 @@ from cudnn_act.calls.definition import Definition
 from cudnn_act.calls.runner import Command, Recipe
 from cudnn_act.calls.trace import MAX_ARRAYS, Role, Selected, Trace, Variant
 from cudnn_act.devices.base import HOST
-from cudnn_act.formula.channels import Shapes, Walk
+from cudnn_act.formula.channels import Shapes, Walk, reshaped
 from cudnn_act.formula.hoisting import hoist
 from cudnn_act.formula.precision import DOUBLE, SINGLE
 from cudnn_act.formula.primitives import Kind
 from cudnn_act.formula.program import Lowered, adding, blended
-from cudnn_act.support.dtypes import DType
+from cudnn_act.support.dtypes import DType, IntegerArrayError
 from cudnn_act.support.sizes import Shape
 
 #: Stands in for the first array of a call that has only numbers.
@@ -93,7 +93,10 @@ class Call:
         precision = DOUBLE if dtype is DType.FLOAT64 else SINGLE
         ranks, conditions = tuple(len(a.shape) for a in arrays), model.library.int8_conditions
         variant = Variant(tuple(roles), selected, precision, dtype, conditions, ranks)
-        self.trace = trace(variant)
+        try:
+            self.trace = trace(variant)
+        except IntegerArrayError as error:
+            raise arrays[error.array].library.refusal(arrays[error.array].dtype) from None
         if DType.FLOAT64 in self.trace.dtypes:
             self.trace = trace(variant._replace(precision=DOUBLE))
         self.precision, self.leaves = self.trace.graph.precision, self.trace.leaves
@@ -107,6 +110,18 @@ class Call:
         #: That of the first result, and of all unless the formula reduces.
         self.shape = shapes[0]
         self.results = list(map(functools.partial(dense_like, model), shapes, trace.dtypes))
+        if not self.definition.keepdims:
+            (result,), axes = self.results, range(-len(self.shape), 0)
+            kept = [axis for axis in axes if axis not in trace.whole_axes]
+            shape, strides = (tuple(each[a] for a in kept) for each in (self.shape, result.strides))
+            self.results = [result._replace(shape=shape, strides=strides)]
+
+    def with_reduced_axes(self, spec: Spec) -> Spec:
+        """A result or its dy as the formula has it, which is with its reduced axes kept."""
+        if self.definition.keepdims:
+            return spec
+        shape, strides, _ = reshaped(Walk(spec.shape, spec.strides), self.shape)
+        return spec._replace(shape=shape, strides=strides)
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -145,8 +160,12 @@ class Call:
         return len(self.specs) - 1
 
     def scratch(self, shape: Shape, dtype: DType | None = None) -> int:
-        """The slot of a temporary array, by default in the type that the kernel computes in."""
-        dtype = dtype or DType(self.precision.name)
+        """The slot of a temporary array, by default in the type that the kernel computes in.
+
+        No kernel stores wide integers, so a copy of labels has that type too.
+        """
+        if dtype is None or dtype.is_index:
+            dtype = DType(self.precision.name)
         strides = c_strides(shape, dtype.size)
         return self.allocate(self.results[0]._replace(dtype=dtype, shape=shape, strides=strides))
 
@@ -207,7 +226,7 @@ class Call:
 
     def copy(self, shape: Shape, source: Operand, target: Operand) -> Command:
         """Copy an array. Floats may change their dtype on the way."""
-        kind = Kind.REAL if source.dtype.is_float else Kind.BITS
+        kind = Kind.REAL if target.dtype.is_float else Kind.BITS
         if kind is Kind.BITS:
             source, target = (each._replace(dtype=DType.UINT8) for each in (source, target))
         layout = collapse(Layout(shape, (source,), (target,)))

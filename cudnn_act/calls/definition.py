@@ -29,6 +29,10 @@ class Definition:
     leading = 0
     #: False if its derivatives would be wrong once it is written out in a framework's own ops.
     is_exportable = True
+    #: False if its one result loses the axes that it reduces. The formula itself keeps them.
+    keepdims = True
+    #: The position of its labels, where a list or a number has to be read as integers.
+    labels: int | None = None
 
     def inline(self, values: Sequence[object]) -> object:
         """Record the formula in the current graph."""

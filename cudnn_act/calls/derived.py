@@ -249,6 +249,16 @@ def _without_aliases(value: object) -> object:
     return value
 
 
+class KeepingDims(Definition):
+    """The same formula, whose result keeps its reduced axes. Derivatives and batches need them."""
+
+    def __init__(self, of: Definition) -> None:
+        self._of, self.name, self.names = of, of.name, of.names
+
+    def inline(self, values: Sequence[object]) -> object:
+        return self._of.inline(values)
+
+
 class Undecomposed(Definition):
     """The same formula for export, in which each of the ``opaque`` built-in ops stays one node."""
 

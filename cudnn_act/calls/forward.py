@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cudnn_act.backends.layout import Layout
+from cudnn_act.backends.layout import Layout, Operand
 from cudnn_act.calls import cudnn
 from cudnn_act.calls.call import Call, dense_like
 from cudnn_act.calls.passes import plan_pass
@@ -23,7 +23,8 @@ def plan_forward(call: Call) -> Recipe:
     targets = [given[n] if n in given else call.allocate(r) for n, r in enumerate(call.results)]
     commands = cudnn.plan(call, targets[0])
     if call.trace.reduces:
-        goals = [Goal(call.specs[slot].shape, call.whole(slot)) for slot in targets]
+        specs = {slot: call.with_reduced_axes(call.specs[slot]) for slot in targets}
+        goals = [Goal(s.shape, Operand(slot, s.dtype, s.strides)) for slot, s in specs.items()]
         return call.recipe(targets, plan_reducing(call, call.trace.forward, goals), is_tuple)
     if call.choice.name != "cudnn":
         lowered = call.trace.forward

@@ -10,12 +10,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from cudnn_act.arrays.base import NeedsFrontend
 from cudnn_act.calls import cudnn
-from cudnn_act.calls.arguments import Abstract, Arguments, as_axes, is_integers, stand_in
+from cudnn_act.calls.arguments import Abstract, Arguments, as_axes, as_labels, is_integers, stand_in
 from cudnn_act.calls.backward import plan_backward
 from cudnn_act.calls.call import Call, Request
 from cudnn_act.calls.definition import Definition
+from cudnn_act.calls.derived import KeepingDims
 from cudnn_act.calls.forward import plan_forward
 from cudnn_act.calls.planning import PlanCache
 from cudnn_act.calls.replay import Replays
@@ -107,7 +110,7 @@ class Operation:
         try:
             arguments, request = self._gather(values, out, backend, blend)
         except NeedsFrontend as signal:
-            frontend = FRONTENDS[signal.framework]()
+            frontend = self._frontend(signal)
             return _scaled(frontend.forward(self, values, Options(out, stream, backend)), blend)
         runner = self._cache.find(_compile_forward, request, arguments)
         scalars = runner.check(arguments)
@@ -142,7 +145,7 @@ class Operation:
             added += [("y", y), *[("out", each) for each in outs]]
             arguments = Arguments(self.name, self.names, values, added)
         except NeedsFrontend as signal:
-            frontend, options = FRONTENDS[signal.framework](), Options(out, stream, backend)
+            frontend, options = self._frontend(signal), Options(out, stream, backend)
             wrt = tuple(map(str, names)) if several else names[0]
             return _scaled(frontend.backward(self, dy, values, wrt, options), blend)
         native = self.definition.native
@@ -187,8 +190,10 @@ class Operation:
     def with_axes(self, values: Values) -> Values:
         """``values``, with each tuple of integers marked that the formula uses as axes.
 
-        Any other tuple is an array. Only a trace can tell the two apart.
+        Any other tuple is an array. Only a trace can tell the two apart. Labels become an array.
         """
+        if (place := self.definition.labels) is not None:
+            values = (*values[:place], as_labels(values[place]), *values[place + 1 :])
         for value in values:  # a plain loop, as every call that is not replayed comes here
             if isinstance(value, _SEQUENCES):
                 break
@@ -230,6 +235,11 @@ class Operation:
         """Drop what was decided about earlier calls, as after a backend is tuned anew."""
         self._cache.clear()
         self.replays.clear()
+
+    def _frontend(self, signal: NeedsFrontend) -> Frontend:
+        frontend = FRONTENDS[signal.framework]()
+        is_as_traced = self.definition.keepdims or isinstance(frontend, _Inlining)
+        return frontend if is_as_traced else _Squeezing(frontend)
 
     def _shapeless(self, values: Values) -> Arguments:
         bare = [v._replace(shape=(1,) * len(v.shape)) if type(v) is Abstract else v for v in values]
@@ -303,6 +313,36 @@ def _scaled(result: Any, blend: Blend) -> Any:
     if blend[1]:
         raise _needs_out(blend)
     return tuple(each * blend[0] for each in result) if type(result) is tuple else result * blend[0]
+
+
+class _Squeezing:
+    """A framework's frontend, for an op whose result loses the axes that it reduces.
+
+    The framework runs the op with those axes kept, and removes them with its own ``squeeze``.
+    """
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend, self.ARRAYS = frontend, frontend.ARRAYS
+
+    def forward(self, operation: Operation, values: Values, options: Options) -> object:
+        result = self._frontend.forward(operation.derived(KeepingDims), values, options)
+        return result.squeeze(tuple(self._trace(operation, values).whole_axes))
+
+    def backward(
+        self, operation: Operation, dy: Any, values: Values, wrt: Wrt, options: Options
+    ) -> object:
+        dy = np.asarray(dy, float) if isinstance(dy, _SEQUENCES) else dy
+        if given := getattr(dy, "ndim", 0):
+            trace = self._trace(operation, values)
+            axes, (rank,) = trace.whole_axes, trace.result_ranks
+            if given != rank - len(axes):
+                raise ValueError(f"dy has {given} axes, but the result has {rank - len(axes)}")
+            dy = dy[tuple(None if axis in axes else slice(None) for axis in range(-rank, 0))]
+        return self._frontend.backward(operation.derived(KeepingDims), dy, values, wrt, options)
+
+    @staticmethod
+    def _trace(operation: Operation, values: Values) -> Trace:
+        return operation.trace(tuple(map(stand_in, values)))
 
 
 class _Inlining:

@@ -21,6 +21,7 @@ from typing import NamedTuple, TypeVar
 
 from cudnn_act.arrays.overlap import same_elements
 from cudnn_act.backends.layout import Layout, Operand, is_contiguous
+from cudnn_act.calls import labels
 from cudnn_act.calls.call import Call, dense_like
 from cudnn_act.calls.passes import plan_pass
 from cudnn_act.calls.rows import RowPass
@@ -160,6 +161,9 @@ class _Planner:
             instruction = Instruction(op, kind, tuple(moved[arg] for arg in args), attr)
             if op == "input":
                 self._stored[len(kept)] = self._input(lowered.leaves[attr])
+            elif op == "classes":
+                self._stored[len(kept)] = self._classes(attr, kept, instruction.args[0])
+                instruction = Instruction("input", kind)
             elif op in COLLECTIVES:
                 domain = self._domain(attr)
                 if not domain.axes:
@@ -188,6 +192,15 @@ class _Planner:
         spec = self._call.specs[slot]
         walk = self._call.shapes.walk(leaf, Walk(spec.shape, spec.strides))
         return self._spread(walk.shape, Operand(slot, spec.dtype, walk.strides, walk.offset))
+
+    def _classes(self, leaf: int, steps: Sequence[Instruction], label: int) -> Operand:
+        """The table of class numbers. This also plans the check of the labels behind ``label``."""
+        call, shape = self._call, self._domain(leaf).shape
+        across = call.trace.graph.across(leaf)
+        assert across is not None
+        (source,) = (self._stored[n] for n in needed(steps, [label], ()) if n in self._stored)
+        self._commands += labels.plan_check(call, source, shape, across)
+        return labels.class_numbers(call, shape, *across.axes)
 
     def _domain(self, leaf: int) -> _Extent:
         across = self._call.trace.graph.across(leaf)

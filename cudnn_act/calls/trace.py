@@ -99,7 +99,7 @@ class Trace:
                     numbers += 1
                 else:
                     other = Kind.BITS if role.is_quantized else Kind.TRUTH
-                    kind = Kind.REAL if role.is_float else other
+                    kind = Kind.REAL if role.is_float or role.is_index else other
                     graph.dtypes[array := len(graph.dtypes)] = role
                     values.append(graph.read(Leaf(array, name), kind))
             returned = definition.inline(values)

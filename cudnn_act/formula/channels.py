@@ -63,6 +63,12 @@ def over(channels: Value, target: Value, axis: int | tuple[int, ...], label: str
     return channels
 
 
+def across_rows(labels: Value, logits: Value, axis: int) -> Value:
+    """``labels``, which have the logits' shape without ``axis``, with that axis put in."""
+    others = tuple(a for a in range(-current().rank(logits.leaves), 0) if a != axis)
+    return _moved(labels, Placement(labels.leaves, _shaping(logits), others, "labels", True))
+
+
 def halves(packed: Value, interleaved: bool) -> tuple[Value, Value]:
     """The two halves of the last axis of any expression, or its even and its odd columns."""
     if not packed.leaves:
@@ -153,6 +159,8 @@ class Shapes:
                     f"{name} gives the shape {given}"
                 )
             placed = (*given[:-1], given[-1] // 2)
+        elif placement.is_exact:
+            placed = _exactly_along(given, self.broadcast(placement.target), placement)
         else:
             target = self.broadcast(placement.target)
             placed = channel_shape(given, target, placement.axis, placement.label)
@@ -191,7 +199,7 @@ class Shapes:
             return array
         placed, given = self.of_leaf(index), self._before[index]
         if not isinstance(placement, Half):
-            return _reshape(self.walk(parent, array, piece).broadcast_to(given), placed)
+            return reshaped(self.walk(parent, array, piece).broadcast_to(given), placed)
         which, rest = (placement.which, None) if piece is None else (piece % 2, piece // 2)
         _, (*outer, step), offset = self.walk(parent, array, rest).broadcast_to(given)
         start, step = (step, 2 * step) if placement.interleaved else (placed[-1] * step, step)
@@ -217,8 +225,22 @@ class Shapes:
         ]
 
 
+def _exactly_along(given: Shape, target: Shape, placement: Placement) -> Shape:
+    """``channel_shape`` for an array that may be neither flat nor broadcast."""
+    axes = placement.axis
+    assert isinstance(axes, tuple)
+    if given != (wanted := tuple(target[axis] for axis in axes)):
+        raise ValueError(
+            f"{placement.label} has shape {given}, but must have shape {wanted}, which is the "
+            f"logits' shape {target} without the axis of the classes; pass axis= if that is another"
+        )
+    return tuple(size if axis in axes else 1 for axis, size in enumerate(target, -len(target)))
+
+
 def _after(across: Across, shape: Shape) -> Shape:
-    """The shape of a reduction or a rotation of a value of ``shape``."""
+    """The shape of a collective of a value of ``shape``."""
+    if across.kind == "classes":
+        return shape
     if across.kind in ROTATIONS:
         if not shape or shape[-1] % 2:
             raise ValueError(
@@ -270,7 +292,7 @@ def _squeeze(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def _reshape(walk: Walk, shape: Shape) -> Walk:
+def reshaped(walk: Walk, shape: Shape) -> Walk:
     """Move axes of length 1 about, or split a flat array. Neither ever needs a copy."""
     steps = [step for size, step in zip(walk.shape, walk.strides, strict=True) if size != 1]
     sizes = _squeeze(shape)

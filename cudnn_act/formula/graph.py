@@ -29,8 +29,8 @@ from cudnn_act.formula.nodes import (
     Transparent,
 )
 from cudnn_act.formula.precision import Precision
-from cudnn_act.formula.primitives import REDUCTIONS, RESULT_KIND, Kind, meaning
-from cudnn_act.support.dtypes import DType, refusal
+from cudnn_act.formula.primitives import RESULT_KIND, ROTATIONS, Kind, meaning
+from cudnn_act.support.dtypes import DType, IntegerArrayError, refusal
 
 #: A fused GELU takes about 40 nodes. Compile time grows faster than linearly past this size.
 MAX_NODES = 20_000
@@ -57,6 +57,8 @@ class Placement(NamedTuple):
     #: The first axis that it covers, or a tuple of them all.
     axis: int | tuple[int, ...]
     label: str
+    #: Whether it must have exactly the shape of the axes that it covers, as labels must.
+    is_exact: bool = False
 
 
 class Half(NamedTuple):
@@ -77,6 +79,8 @@ class Across(NamedTuple):
     kind: str
     #: Whether it is an error if one of these axes is empty.
     needs_elements: bool = False
+    #: For ``"classes"``, the one label that need not be a class.
+    ignore_index: int | None = None
 
 
 class Leaf(NamedTuple):
@@ -370,7 +374,9 @@ def real(value: object) -> Value:
     """``value`` as a traced float. A comparison counts as 0 or 1."""
     graph = current()
     if isinstance(value, Value):
-        if _own(value).kind is Kind.REAL:
+        if isinstance(_own(value).op, Input) and dtype_of(value).is_index:
+            raise IntegerArrayError(graph.leaves[members(value.leaves)[0]].array)
+        if value.kind is Kind.REAL:
             return value
         if value.kind is Kind.BITS and isinstance(value.op, Cast):
             raise TypeError("what quantize gives can only be a result, or be passed to dequantize")
@@ -474,7 +480,7 @@ def collective(operand: Value, across: Across) -> Value:
     """A reduction or a rotation of ``operand``, whose leaves take the place of ``across``'s."""
     graph = current()
     graph.reduces = True
-    what = "a reduction" if across.kind in REDUCTIONS else "a rotation"
+    what = "a rotation" if across.kind in ROTATIONS else "a reduction"
     leaf = Leaf(NO_ARRAY, what, None, across._replace(operand=operand.leaves))
     return graph.node(Collective(graph.number(leaf)), operand)
 

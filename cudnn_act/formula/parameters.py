@@ -29,6 +29,11 @@ Bound: TypeAlias = Annotated[
     Value | float, Domain("a number or an infinity", lambda value: not math.isnan(value))
 ]
 
+#: An array of integers, of which the formula receives the values as floats.
+Labels: TypeAlias = Annotated[Value, "LABELS"]
+#: An integer, or a number from 0 to 1, that selects a variant. The formula receives its value.
+Integer: TypeAlias = Annotated[int, "INTEGER"]
+Share: TypeAlias = Annotated[float, "SHARE"]
 #: A bool array or a comparison.
 Condition: TypeAlias = Annotated[Value, "CONDITION"]
 #: May also be an 8-bit array, or what ``quantize`` gives.

@@ -42,7 +42,8 @@ SHORTCUTS = {
 #: The instructions that need other elements than their own. Reductions give one value per row.
 #: A rotation turns the two halves ``(a, b)`` of a row, or each pair of its columns, to ``(-b, a)``.
 REDUCTIONS, ROTATIONS = ("sum", "max"), ("rotate_halves", "rotate_pairs")
-COLLECTIVES = REDUCTIONS + ROTATIONS
+#: ``classes`` is each element's place in its row. The planner reads that from a table.
+COLLECTIVES = (*REDUCTIONS, *ROTATIONS, "classes")
 
 
 def _fma(a: float, b: float, c: float) -> float:

@@ -103,6 +103,15 @@ def rotated(x: Value, interleaved: bool) -> Value:
     return collective(x, Across(x.leaves, (-1,), kind))
 
 
+def classes(labels: Value, logits: Value, axis: int, ignore_index: int) -> Value:
+    """Each logit's class: 0, 1, 2 and so on along ``axis``.
+
+    It takes the labels only so that the host can check them against the number of classes.
+    """
+    both = alias(labels, logits)
+    return collective(both, Across(both.leaves, (axis,), "classes", ignore_index=ignore_index))
+
+
 def is_statistic(value: Value) -> bool:
     """Whether it is computed from the results of reductions alone."""
     found = list(map(value.graph.across, members(value.leaves)))

@@ -6,6 +6,7 @@ from cudnn_act.ops import (  # noqa: F401
     blocks,
     exponential,
     gated,
+    losses,
     maths,
     piecewise,
     precisions,

@@ -24,6 +24,7 @@ __all__ = [
     "clipped_relu",
     "cos",
     "cosh",
+    "cross_entropy",
     "dequantize",
     "elu",
     "erf",
@@ -226,6 +227,34 @@ class _LikeClippedRelu(_CallClippedRelu[Any], Op):
         /,
         x: object,
         ceiling: SupportsFloat = 6.0,
+        **options: Unpack[_BackwardOptions],
+    ) -> Any: ...
+
+class _CallCrossEntropy(Generic[_Result]):
+    def __call__(
+        self,
+        logits: object,
+        labels: object,
+        ignore_index: int = -100,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        label_smoothing: SupportsFloat = 0.0,
+        axis: int = -1,
+        **options: Unpack[_Options],
+    ) -> _Result: ...
+
+class _LikeCrossEntropy(_CallCrossEntropy[Any], Op):
+    bind: _CallCrossEntropy[Plan]
+    explain: _CallCrossEntropy[Explanation]
+    def backward(
+        self,
+        dy: object,
+        /,
+        logits: object,
+        labels: object,
+        ignore_index: int = -100,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        label_smoothing: SupportsFloat = 0.0,
+        axis: int = -1,
         **options: Unpack[_BackwardOptions],
     ) -> Any: ...
 
@@ -761,6 +790,8 @@ cos: _LikeAbs
 """The cosine."""
 cosh: _LikeAbs
 """The hyperbolic cosine."""
+cross_entropy: _LikeCrossEntropy
+"""``-log_softmax(logits, axis)`` at each row's label, reduced over the rows as in torch."""
 dequantize: _LikeDequantize
 """``(q - zero_point) * scale``, for an 8-bit array or what ``quantize`` gives."""
 elu: _LikeCelu

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from cudnn_act.backends.base import Native
-from cudnn_act.calls.builtin import BuiltIn
+from cudnn_act.calls.builtin import BuiltIn, Loss
 from cudnn_act.calls.operation import Operation
 from cudnn_act.formula.gradient import Differentiable
 from cudnn_act.formula.graph import Partials, Real, Value, where, with_derivative
@@ -59,6 +59,11 @@ def activation(*, max_ulp: float, cudnn: Native | None = None) -> Callable[[Form
 def bounded(*, max_ulp: float, has_short_form: bool = False) -> Callable[[Formula], Op]:
     """An op of whole rows, with its error bound in float32."""
     return lambda f: _register(BuiltIn(f, has_short_form=has_short_form, max_ulp=max_ulp))
+
+
+def loss(*, max_ulp: float) -> Callable[[Formula], Op]:
+    """An op of logits and labels, with the error bound of a row's loss in float32."""
+    return lambda formula: _register(Loss(formula, max_ulp=max_ulp))
 
 
 #: Marks a piece of other formulas that is given a derivative of its own.

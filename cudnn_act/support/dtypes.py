@@ -21,6 +21,12 @@ class DType(enum.StrEnum):
     INT8 = "int8", 1, 0, 127
     UINT8 = "uint8", 1, 0, 255
     BOOL = "bool", 1, 0, 1
+    INT16 = "int16", 2, 0, 2**15 - 1
+    UINT16 = "uint16", 2, 0, 2**16 - 1
+    INT32 = "int32", 4, 0, 2**31 - 1
+    UINT32 = "uint32", 4, 0, 2**32 - 1
+    INT64 = "int64", 8, 0, 2**63 - 1
+    UINT64 = "uint64", 8, 0, 2**64 - 1
 
     def __new__(cls, name: str, *columns: float) -> DType:
         member = str.__new__(cls, name)
@@ -32,7 +38,9 @@ class DType(enum.StrEnum):
         self.mantissa = mantissa
         self.largest = float(largest)
         #: One of the four types that ops compute on.
-        self.is_float = size > 1
+        self.is_float = size > 1 and mantissa > 0
+        #: One of the wider integers, which can only be labels. A kernel loads them as floats.
+        self.is_index = size > 1 and not mantissa
         #: One of the four that only ``quantize`` writes and only ``dequantize`` reads.
         self.is_quantized = size == 1 and name != "bool"
 
@@ -65,6 +73,17 @@ def refusal(name: str, remedy: str) -> TypeError:
         f"arrays of dtype {name} are not supported, only float16, bfloat16, float32 and float64; "
         + remedy
     )
+
+
+class IntegerArrayError(TypeError):
+    """A formula has used the integer array with this number as anything but labels.
+
+    ``Call`` knows the array's library, and turns this into a ``refusal`` with that one's advice.
+    """
+
+    def __init__(self, array: int) -> None:
+        super().__init__("an integer array can only hold labels")
+        self.array = array
 
 
 def advice(name: str, array: str | None, to_float: str = "astype('float32')") -> str:

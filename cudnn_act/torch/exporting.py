@@ -188,6 +188,10 @@ class _Translation:
 def _collective(across: Across, x: Tensor) -> Tensor:
     if across.kind in ROTATIONS:
         return rotate(x, across.kind == "rotate_pairs")
+    if across.kind == "classes":
+        (axis,) = across.axes
+        numbers = torch.arange(x.shape[axis], dtype=x.dtype, device=x.device)
+        return numbers.reshape(-1, *[1] * (-axis - 1)).expand_as(x)
     if not across.axes:  # which torch would take for all
         return x
     if across.kind == "max" and any(x.shape[axis] == 0 for axis in across.axes):

@@ -34,7 +34,8 @@ class _Tensors(Framework):
             return None
         dtype = torch_tensors.dtype_of(value)
         # While `torch.jit.trace` runs, each size is a tensor.
-        return Abstract(tuple(int(n) if isinstance(n, Tensor) else n for n in value.shape), dtype)
+        shape = tuple(int(n) if isinstance(n, Tensor) else n for n in value.shape)
+        return Abstract(shape, dtype, torch_tensors.LIBRARY)
 
     def blank(self, array: Tensor) -> Tensor:
         return torch.zeros((), dtype=array.dtype, device=array.device)

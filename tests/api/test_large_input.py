@@ -14,6 +14,7 @@ WITH_AXES = [
 #: The arrays of the ops that take more than X.
 ARRAYS = dict.fromkeys(("prelu", "snake", "scale_shift", "quantize"), (X, W))
 ARRAYS["dequantize"] = X.astype("i1"), W
+ARRAYS["cross_entropy"] = X, np.zeros(2, int)
 
 
 class Unread(list):
@@ -38,15 +39,15 @@ def refusal(call):
 @pytest.mark.parametrize("name", WITH_AXES)
 def test_too_many_axes(name):
     op, arrays = getattr(ca, name), ARRAYS.get(name, (X,))
-    x, count = arrays[0], len(arrays)
+    (x, other, *_), count = (*arrays, W), len(arrays)
     # No machine could hold the range as an array.
     for axes in (0,) * MANY, Unread([0] * MANY), range(10**15), range(10**30):
         calls = [
             lambda axes=axes: op(*arrays, axis=axes),
             lambda axes=axes: op.explain(*arrays, axis=axes),
             lambda axes=axes: op.backward(X, *arrays, axis=axes),
-            lambda axes=axes: ca.fuse(lambda a, b: op(*(a, b)[:count], axis=axes))(x, W),
-            lambda axes=axes: ca.fuse(lambda a, b, n: op(*(a, b)[:count], axis=n))(x, W, axes),
+            lambda axes=axes: ca.fuse(lambda a, b: op(*(a, b)[:count], axis=axes))(x, other),
+            lambda axes=axes: ca.fuse(lambda a, b, n: op(*(a, b)[:count], axis=n))(x, other, axes),
         ]
         for call in calls:
             message = refusal(call)

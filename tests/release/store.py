@@ -68,6 +68,8 @@ def call(op):
         return op(X, "float16")
     if op is ca.dequantize:
         return op(X.astype(np.int8), 0.5)
+    if op is ca.cross_entropy:
+        return op(X, X.argmin(-1))
     own = op.__signature__.parameters.values()
     arrays = [X > 0 if p.name == "condition" else X for p in own if p.default is p.empty]
     with np.errstate(all="ignore"):

@@ -43,6 +43,8 @@ def arguments(torch, device, name):
     inputs = [array.requires_grad_() for array in arrays]
     if name == "where":
         inputs[0] = inputs[0] > 1
+    if name == "cross_entropy":
+        inputs[1] = torch.tensor([3, 1], device=device)
     return (*inputs, *PARAMETERS.get(name, ()))
 
 

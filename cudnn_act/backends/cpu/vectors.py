@@ -14,7 +14,7 @@ STORED = {
     DType.BFLOAT16: "i16",
     DType.FLOAT32: "float",
     DType.FLOAT64: "double",
-    **{dtype: "i8" for dtype in DType if dtype.size == 1},
+    **{dtype: f"i{8 * dtype.size}" for dtype in DType if not dtype.is_float},
 }
 _MANGLED = {"float": "f32", "double": "f64"}
 
@@ -136,6 +136,8 @@ class Emitter:
             return self.binary("icmp ne", stored, 0)
         if dtype.is_quantized:
             return self.cast("zext", stored, self.bits)
+        if dtype.is_index:
+            return self.cast("uitofp" if dtype.startswith("u") else "sitofp", stored, self.real)
         if dtype is DType.BFLOAT16:
             shifted = self.binary("shl", self.cast("zext", stored, "i32"), 16)
             stored = self.cast("bitcast", shifted, "float")

@@ -101,9 +101,10 @@ INLINE float from_float8_e4m3fn(u32 code, float) {
 #endif
 INLINE float from_float8_e5m2(u32 code, float) { return from_half(code << 8); }  // a short float16
 
-enum Type { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, BYTE };
+// In order of size. The integers are labels, which are only loaded, and then become floats.
+enum Type { BYTE, FLOAT16, BFLOAT16, INT16, UINT16, FLOAT32, INT32, UINT32, FLOAT64, INT64, UINT64 };
 
-template <Type T> constexpr int SIZE = T == BYTE ? 1 : T == FLOAT64 ? 8 : T == FLOAT32 ? 4 : 2;
+template <Type T> constexpr int SIZE = T >= FLOAT64 ? 8 : T >= FLOAT32 ? 4 : T >= FLOAT16 ? 2 : 1;
 
 // Element `j` of a vector that is held in 32-bit words.
 template <Type T> INLINE real widen(const u32* words, int j) {
@@ -115,6 +116,14 @@ template <Type T> INLINE real widen(const u32* words, int j) {
     return from_bits(words[j]);
   } else if constexpr (T == FLOAT64) {
     return from_bits(u64(words[2 * j + 1]) << 32 | words[2 * j]);
+  } else if constexpr (T == INT16 || T == UINT16) {
+    const u16 label = words[j / 2] >> j % 2 * 16;
+    return T == INT16 ? real(short(label)) : real(label);
+  } else if constexpr (T == INT32 || T == UINT32) {
+    return T == INT32 ? real(int(words[j])) : real(words[j]);
+  } else if constexpr (T == INT64 || T == UINT64) {
+    const u64 label = u64(words[2 * j + 1]) << 32 | words[2 * j];
+    return T == INT64 ? real(i64(label)) : real(label);
   } else {
     return from_bits(bits(words[j / 4] >> j % 4 * 8 & 0xffu));
   }

@@ -37,6 +37,15 @@ INLINE void store_FLOAT64(PLACE, real x) {
 }
 #endif
 
+// Wider integers are labels, which are only loaded, and then become floats.
+#define DEFINE_LABELS(NAME, T)                                                                   \
+  INLINE real load_##NAME(PLACE) { return to_real(VECTOR(as_##T)(read_u##T(data, walk, span))); } \
+  INLINE real load_U##NAME(PLACE) { return to_real(read_u##T(data, walk, span)); }
+
+DEFINE_LABELS(INT16, short)
+DEFINE_LABELS(INT32, int)
+DEFINE_LABELS(INT64, long)
+
 INLINE real load_BYTE(PLACE) { return from_bits(convert_bits(read_uchar(data, walk, span))); }
 
 INLINE void store_BYTE(PLACE, real x) {

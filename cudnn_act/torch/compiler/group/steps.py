@@ -276,6 +276,8 @@ def _reduced_axes(call: NodeCall) -> Axes:
     assert isinstance(op, Op)
     named = {name: value(given) for name, given in call.kwargs.items() if name not in RESERVED}
     operation = operation_of(op)
+    if operation.definition.labels is not None:
+        raise Objection("it takes labels")
     values = operation.with_axes(op._definition.arguments(tuple(args), named))
     return tuple(sorted(TENSORS.trace(operation, settled(operation, values)).whole_axes))
 
