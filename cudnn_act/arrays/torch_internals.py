@@ -41,6 +41,9 @@ PATHS = {
     "register_backend": "_dynamo.register_backend",
     "frames": "_C._dynamo.eval_frame",
     "is_zero": "Tensor._is_zerotensor",  # autograd makes zeros that have no memory
+    "engine": "autograd.Variable._execution_engine",
+    "wrapper": "Tensor._make_wrapper_subclass",
+    "tree_map": "utils._pytree.tree_map",
     "saved_hooks": "_C._autograd._top_saved_tensors_default_hooks",
     "allows_saved_hooks": "_C._autograd._saved_tensors_hooks_is_enabled",
     # What Dynamo puts into a graph, or knows about it.
@@ -189,9 +192,14 @@ def writes_to(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_of_a_leaf(tensor: torch.Tensor) -> bool:
     """Whether it is a leaf of autograd's graph, or a view of one."""
-    return (tensor if tensor._base is None else tensor._base).is_leaf
+    return base_of(tensor).is_leaf
 
 
 def batch_level(value: object) -> int:
@@ -369,6 +377,16 @@ def bare_apply(node: type[torch.autograd.Function]) -> Callable[..., Any]:
     """``node.apply`` without its preamble for ``torch.func``, which takes as long as a small op."""
     apply: Callable[..., Any] = super(torch.autograd.Function, node).apply  # type: ignore[misc]
     return apply
+
+
+def tensor_without_memory(cls: type[torch.Tensor], like: torch.Tensor) -> Any:
+    """An instance of a subclass that runs torch's operators itself."""
+    return PRIVATE.wrapper(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+def after_backward(function: Callable[[], object]) -> None:
+    """Call it when the backward pass that is now running ends."""
+    PRIVATE.engine.queue_callback(function)
 
 
 def current_stream(device: int) -> int:

@@ -37,6 +37,7 @@ from cudnn_act.torch.modules import (
     ThresholdedReLU,
 )
 from cudnn_act.torch.optimizing import optimize
+from cudnn_act.torch.reporting import report
 
 __all__ = [
     "CELU",
@@ -68,5 +69,6 @@ __all__ = [
     "backend",
     "convert",
     "optimize",
+    "report",
     "revert",
 ]

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.arrays.torch_internals import PRIVATE
+from cudnn_act.torch.compiler import notes
 
 
 def backend(
@@ -62,6 +63,9 @@ def check_options(options: Mapping[str, object]) -> None:
                 "the cudnn_act backend has only the option eager_rounding and the option "
                 f"recompute, each True or False; got {option}={value!r}"
             )
+
+
+vars(backend)["reset"] = notes.forget  # which `torch.compiler.reset` calls
 
 
 @functools.cache

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudnn_act.torch.compiler.group.regions import Region
-from cudnn_act.torch.compiler.metadata import example
+from torch import Tensor
+
+from cudnn_act.torch.compiler.functions.entry import Expansion
 
 #: The host's time for one of our calls, without and with autograd, in calls of one of torch's ops.
 _OURS, _OURS_WITH_AUTOGRAD = 3, 10
@@ -30,16 +32,34 @@ class Costs(NamedTuple):
 COSTS = {"cpu": Costs(4_000, False, 16), "cuda": Costs(1_000_000, True, 2)}
 
 
-def least_elements(region: Region, saves_memory: bool, is_padded: bool) -> float:
+def may_gain_by_a_loss(logits: Tensor) -> bool:
+    """Whether a cross entropy is large enough to pay for the small ops on its labels too."""
+    size = math.prod(logits.shape)
+    least = _OURS_WITH_AUTOGRAD * COSTS[logits.device.type].elements_per_call
+    return not isinstance(size, int) or size >= least
+
+
+def most_slices(elements: int, device: str) -> int:
+    """Into how many slices an output head may cut its gradient before their calls slow it down."""
+    return max(1, elements // max(1, 4 * _OURS_WITH_AUTOGRAD * COSTS[device].elements_per_call))
+
+
+def least_elements(
+    steps: Sequence[Expansion],
+    device: str,
+    needs_gradient: bool,
+    saves_memory: bool,
+    is_padded: bool,
+) -> float:
     """The size from which fusing is faster. The fused kernel is taken to cost one addition.
 
     A region that lets a tensor be dropped is worth a call even if it spares no pass. It is then
     fused once the device takes as long for it as the host does.
     """
-    costs, steps = COSTS[example(region.last).device.type], region.computed
-    spared_passes = sum(1 if costs.is_memory_bound else step.cost for step in steps) - 1
+    costs = COSTS[device]
+    spared_passes = sum(min(s.cost, 1) if costs.is_memory_bound else s.cost for s in steps) - 1
     spared_passes += is_padded
-    ours = _OURS_WITH_AUTOGRAD if region.needs_gradient else _OURS
+    ours = _OURS_WITH_AUTOGRAD if needs_gradient else _OURS
     if any(step.is_channel_norm for step in steps):
         ours *= costs.channel_norm
     extra_calls = ours - len(steps)

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.torch import dynamo, exporting
+from cudnn_act.torch.compiler.functions import spellings
 from cudnn_act.torch.compiler.functions.entry import Effect, Entry, Family
 from cudnn_act.torch.compiler.functions.table import FUNCTIONS, OWN
 from cudnn_act.torch.compiler.metadata import example, hint, holds_a_number, storage
@@ -51,9 +52,10 @@ _TARGETS = {
     **dict.fromkeys((torch.ops.aten.numpy_T, torch.ops.aten.mT), ("getattr", False)),
     dynamo.op_node: (OWN, False),
     exporting.rotate: ("rotate", False),
+    **{function: (name, False) for name, function in spellings.FUNCTIONS.items()},
 }
 # These have their parameters in another order than their namesakes in `functional`.
-del _TARGETS[torch.batch_norm], _TARGETS[torch.instance_norm]
+del _TARGETS[torch.batch_norm], _TARGETS[torch.instance_norm], _TARGETS[PRIVATE.nn.nll_loss]
 
 
 class NodeCall(NamedTuple):
@@ -84,6 +86,12 @@ class NodeCall(NamedTuple):
         if self.in_place:
             return Effect.UNKNOWN
         return Effect.FRESH if self.drops() else self.entry.effect
+
+    def may_draw(self) -> bool:
+        """Whether it may advance a random generator."""
+        if self.name == "scaled_dot_product_attention":
+            return bool(self.argument(4, "dropout_p", 0) != 0)
+        return self.name.startswith(("rand", "draw")) or self.name == "dropout"
 
     def drops(self) -> bool | None:
         """For a dropout, whether it drops anything. If not, it returns its very input.

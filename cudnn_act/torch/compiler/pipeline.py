@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,12 +17,14 @@ from cudnn_act.torch.compiler.emit.call import RegionCall
 from cudnn_act.torch.compiler.functions.entry import Objection
 from cudnn_act.torch.compiler.functions.table import OWN
 from cudnn_act.torch.compiler.group.backward_passes import BackwardPasses
+from cudnn_act.torch.compiler.group.heads import Head, head_of
 from cudnn_act.torch.compiler.group.regions import Region, regions
 from cudnn_act.torch.compiler.group.steps import Analysis
 from cudnn_act.torch.compiler.metadata import example, storage
 from cudnn_act.torch.compiler.normalise import higher_order, streams
 from cudnn_act.torch.compiler.normalise.higher_order import Scope
 from cudnn_act.torch.compiler.normalise.simplifying import simplify
+from cudnn_act.torch.compiler.notes import Note
 
 
 def compile_graph(graph: Graph, scope: Scope) -> Callable[..., Any]:
@@ -33,8 +35,8 @@ def compile_graph(graph: Graph, scope: Scope) -> Callable[..., Any]:
     if has_streams:  # consumers on different streams would have to wait for one recomputation
         scope = scope._replace(recompute=False)
     if any(torch_internals.opens_dual_level(node.target) for node in graph.nodes):
-        log.left([], "it opens a level of forward-mode AD")
-        forward = variants.forward(graph, [], set())
+        note = Note(False, "the whole graph", "", "it opens a level of forward-mode AD")
+        forward = variants.forward(graph, [], set(), [note])
     else:
         simplify(graph, knows_autocast=scope.knows_autocast)
         forward = _fused(graph, scope)
@@ -45,49 +47,45 @@ def _fused(graph: Graph, scope: Scope) -> Callable[..., Any]:
     # Group.
     analysis = Analysis(graph)
     candidates = regions(BackwardPasses(analysis), list(analysis.steps.values()))
+    heads, decided = dict[Region, Head](), set[Node]()
+    for region in candidates:
+        head = head_of(region, eager_rounding=scope.eager_rounding)
+        if head and decided.isdisjoint(head.nodes):
+            heads[region] = head
+            decided.update(head.nodes)
 
     # Cut each region, and make its call. Either may fail, and its parts are then tried.
     borrowed = [*scope.borrowed, *graph.output_node().all_input_nodes]
-    memory, decided = Memory(analysis, scope.state, borrowed), set[Node]()
-    calls = list(_calls(candidates, memory, scope, decided))
-    for node in graph.nodes:
-        if node not in decided:
-            log.left_if_memory_bound(node, _objection(analysis, node))
-
-    # Emit. There is no point in dropping what a later region has come to save. The option only acts
-    # here, so it decides no region and no cut, and changes no bit.
-    results = (result for call in calls for result, _ in call.fusion.recomputable)
-    dropped = {result for result in results if storage(result) not in memory.saved}
-    return variants.forward(graph, calls, dropped if scope.recompute else set())
-
-
-def _calls(
-    candidates: Sequence[Region], memory: Memory, scope: Scope, decided: set[Node]
-) -> Iterator[RegionCall]:
-    """A call for each region that would gain at some size, or else for its parts.
-
-    ``decided`` gains the nodes that a call replaces, and those that the log has accounted for.
-    """
-    for region in (each for each in candidates if each.computed):
+    memory = Memory(analysis, scope.state, borrowed)
+    pending = [each for each in reversed(candidates) if decided.isdisjoint(each.nodes)]
+    calls, notes = list[RegionCall](), list[Note | None]()
+    while pending:
+        if not (region := pending.pop()).computed:
+            continue
         try:
-            found = fusion.decide(region, memory, eager_rounding=scope.eager_rounding)
-            call = RegionCall(found, inputs_are_guarded=scope.is_outermost)
+            found = fusion.decide(region, memory, heads.get(region), scope.eager_rounding)
+            calls.append(RegionCall(found, memory, inputs_are_guarded=scope.is_outermost))
         except Objection as objection:
             if region.computed[1:] and not isinstance(objection, fusion.NoGain):
-                log.left(region.shown, str(objection), " as a whole")
-                yield from _calls(region.split(), memory, scope, decided)
+                notes.append(log.left(region.shown, f"as a whole, {objection}"))
+                pending += reversed(region.split())
                 continue
             is_own = [step.call.name for step in region.computed] == [OWN]
-            log.left(
-                region.shown,
-                "it is one of this library's kernels already" if is_own else str(objection),
-            )
+            reason = "it is one of this library's kernels already" if is_own else str(objection)
+            notes.append(log.left(region.shown, reason))
             decided |= region.nodes
         else:
             if found.cut:
                 memory.note(found.draft, found.cut, found.results)
             decided.update(found.nodes)
-            yield call
+    others = (node for node in graph.nodes if node not in decided)
+    notes += [log.left_if_memory_bound(node, _objection(analysis, node)) for node in others]
+
+    # Emit. There is no point in dropping what a later region has come to save. The option only acts
+    # here, so it decides no region and no cut, and changes no bit.
+    results = (result for call in calls for result, _ in call.fusion.recomputable)
+    dropped = {each for each in results if scope.recompute and storage(each) not in memory.saved}
+    return variants.forward(graph, calls, dropped, list(filter(None, notes)))
 
 
 def _objection(analysis: Analysis, node: Node) -> str | None:

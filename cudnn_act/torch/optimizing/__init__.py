@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.torch import compiler
+from cudnn_act.torch.compiler import notes
 from cudnn_act.torch.optimizing import blocks, decorators, tails
 from cudnn_act.torch.optimizing.decorators import Function
 from cudnn_act.torch.optimizing.graphs import Graphs
@@ -47,6 +48,7 @@ def optimize(model: Model, **options: bool) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     compiler.check_options(options)
+    notes.forget()  # the log starts anew for this model
     for module in model.modules():
         if any(_INSTALLED[ours][0] != options for _, ours in _installed_in(module)):
             restore(module)

@@ -14,6 +14,7 @@ from torch import nn
 from cudnn_act.arrays import torch_internals
 from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.torch import compiler
+from cudnn_act.torch.compiler import notes
 from cudnn_act.torch.optimizing import caches
 from cudnn_act.torch.optimizing.decorators import Function
 
@@ -132,6 +133,6 @@ def _explained(error: Exception) -> str:
 
 
 def _say(module: nn.Module, reason: str) -> None:
-    from cudnn_act.torch.compiler import log  # which needs Dynamo loaded
-
-    log.untraced(f"a part of {type(module).__name__}", reason)
+    untraced = [notes.Note(False, f"a part of {type(module).__name__}", "", reason)]
+    notes.say(untraced)
+    notes.tell(untraced)

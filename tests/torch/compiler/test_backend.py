@@ -1,5 +1,7 @@
 """The `torch.compile` backend: what it fuses, what it leaves, and that eager mode agrees."""
 
+import re
+
 import pytest
 
 import cudnn_act as ca
@@ -11,7 +13,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def fused(caplog):
-    return [message for message in caplog.messages if message.startswith("fused")]
+    """A message for each region. The log has only one for those of a graph that are alike."""
+    found = (re.fullmatch(r"(fused .*) \[(?:(\d+) x )?.*]", each) for each in caplog.messages)
+    return [match[1] for match in found if match for _ in range(int(match[2] or 1))]
 
 
 def assert_alike(torch, found, want, **tolerance):
@@ -186,7 +190,7 @@ def test_a_result_is_written_straight_into_its_padding(torch, fast, randn, caplo
     for size in 5, 7, 6:
         x = randn(2, 3, size, 4).to(memory_format=getattr(torch, order))
         assert_alike(torch, model(x), function(x))
-    assert caplog.text.count("into ") == 2 * any(amounts)  # for the first size, and all others
+    assert caplog.text.count("into ") == any(amounts)
 
 
 @pytest.mark.parametrize(
@@ -528,7 +532,7 @@ def test_the_log_accounts_for_each_op_with_its_line_and_its_reason(torch, usual,
         x += 1
         h = torch.nn.functional.pad((y * x.flip(0)).relu(), (1, 1))
         small, mask = y[0, :2].sin() * 2, x > 0
-        h = torch.nn.functional.dropout(h.t().contiguous() @ y, 0.5)
+        h = torch.rand_like(h.t().contiguous() @ y)
         return torch.nn.functional.mse_loss(h + 1, h.view(302, 300)), small, mask
 
     usual(function)(torch.ones(300, 300), torch.ones(300, 300).requires_grad_())
@@ -540,9 +544,9 @@ def test_the_log_accounts_for_each_op_with_its_line_and_its_reason(torch, usual,
         f"left sin, mul at {__file__}:{line + 3}": "too small",
         f"left gt at {__file__}:{line + 3}": "is a condition",
         f"left contiguous at {__file__}:{line + 4}": "copies",
-        f"left dropout at {__file__}:{line + 4}": "stay torch's",
+        f"left rand_like at {__file__}:{line + 4}": "random",
         f"left add at {__file__}:{line + 5}": "neither spare a pass",
-        f"left mse_loss at {__file__}:{line + 5}": "losses stay torch's",
+        f"left mse_loss at {__file__}:{line + 5}": "stay torch's",
     }
     assert len(caplog.messages) == len(want)
     for start, reason in want.items():

@@ -286,7 +286,8 @@ def test_offloading_may_change_the_strides_that_an_outer_checkpoint_recomputes_f
 
     x, y = (torch.randn(5, 5, requires_grad=True) for _ in range(2))
     torch.testing.assert_close(gradients(fast(function)), gradients(function))
-    assert len(fused(caplog)) == 2
+    assert fused(caplog)
+    assert len(torch._dynamo.eval_frame._debug_get_cache_entry_list(function)) == 2
 
 
 @pytest.mark.parametrize("sizes", [(100, 200), (100, 70_000, 100), (70_000, 100, 80_000, 1)])

@@ -14,6 +14,7 @@ from cudnn_act.torch.compiler.cut.drafts import Draft
 from cudnn_act.torch.compiler.cut.placing import Destination
 from cudnn_act.torch.compiler.cut.saving import Cut, Memory
 from cudnn_act.torch.compiler.functions.entry import Objection
+from cudnn_act.torch.compiler.group.heads import Head
 from cudnn_act.torch.compiler.group.regions import Region
 from cudnn_act.torch.compiler.metadata import example
 
@@ -33,6 +34,8 @@ class Fusion:
     results: list[Node]
     #: The size from which its call is faster than torch's ops.
     least_elements: float
+    #: If it ends in a loss, the output head that makes its logits.
+    head: Head | None
 
     @property
     def nodes(self) -> list[Node]:
@@ -64,18 +67,19 @@ class Fusion:
         return [(by_number[n], ops) for n, ops in self.cut.consumers.items()] if self.cut else []
 
     @property
-    def notes(self) -> list[str]:
+    def remarks(self) -> list[str]:
         """What is special about its kernel, for the log."""
         template, overwrites, padding, _ = self.destination
-        notes = [f"as {name}" for name in self.draft.recovered]
+        remarks = [f"as {name}" for name in self.draft.recovered]
         return (
-            notes
+            remarks
             + [f"over {template.name}"] * overwrites
             + ["written into its padding"] * bool(padding)
+            + ["gradient in slices"] * bool(self.head)
         )
 
 
-def decide(region: Region, memory: Memory, *, eager_rounding: bool) -> Fusion:
+def decide(region: Region, memory: Memory, head: Head | None, eager_rounding: bool) -> Fusion:
     """Raises an ``Objection`` if the region is better left to torch."""
     if not region.results:
         raise NoGain("nothing uses its result")
@@ -83,7 +87,11 @@ def decide(region: Region, memory: Memory, *, eager_rounding: bool) -> Fusion:
     results = [pad] if pad else region.results
 
     def least_elements(drops_a_result: bool) -> float:
-        if (least := cost_model.least_elements(region, drops_a_result, bool(pad))) == math.inf:
+        device, needs_gradient = example(region.last).device.type, region.needs_gradient
+        least = cost_model.least_elements(
+            region.computed, device, needs_gradient, drops_a_result, bool(pad)
+        )
+        if least == math.inf:
             raise NoGain(
                 "a kernel would neither spare a pass over memory nor let a tensor be dropped"
             )
@@ -94,6 +102,8 @@ def decide(region: Region, memory: Memory, *, eager_rounding: bool) -> Fusion:
     # Autograd saves the tensors in this order. For `checkpoint`, it must not follow strides.
     tensors = region.tensors if region.needs_gradient else [destination.template, *region.tensors]
     draft = Draft(region, [*dict.fromkeys(tensors), *region.scalars], eager_rounding)
-    cut = saving.cut(draft, memory, results) if region.needs_gradient else None
+    cut = (
+        saving.cut(draft, memory, results, head and head.logits) if region.needs_gradient else None
+    )
     least = least_elements(bool(cut and cut.consumers))
-    return Fusion(region, draft, destination, cut, results, least)
+    return Fusion(region, draft, destination, cut, results, least, head)

@@ -67,6 +67,10 @@ class Memory:
         self._borrowed = set[object]().union(*map(memories_of, borrowed))
         #: The storages that regions save, and those that they recompute.
         self.saved, self._recomputed = set[object](), set[object]()
+        calls = ((node, call_of(node)) for node in analysis.position if requires_grad(node))
+        self.saved.update(
+            storage(n) for n, call in calls if call and call.entry.saves is Saves.BOTH
+        )
         self.consumers = functools.cache(lambda node: list(self._consumers(node)))
 
     def is_state(self, node: Node) -> bool:
@@ -120,9 +124,13 @@ class Memory:
         return ((view, user) for view in views for user in view.users)
 
 
-def cut(draft: Draft, memory: Memory, results: list[Node]) -> Cut:
-    """The cheapest cut, or an ``Objection``. ``results`` are as later ops get them."""
+def cut(draft: Draft, memory: Memory, results: list[Node], logits: Node | None) -> Cut:
+    """The cheapest cut, or an ``Objection``. ``results`` are as later ops get them.
+
+    ``logits`` is an input that an output head makes again if the caller overwrites it.
+    """
     needs, saved_by_torch = derivatives.needs(draft)
+    saved_by_torch |= {draft.numbers[logits]} if logits else set()
     prices = _prices(draft, memory, results, saved_by_torch)
     consumers: dict[int, list[Node]] = {}
     for number, node in zip(draft.results, results, strict=True):

@@ -17,9 +17,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.support.caches import Memo
-from cudnn_act.torch.compiler import layouts, log
+from cudnn_act.torch.compiler import layouts, log, notes
 from cudnn_act.torch.compiler.cut.fusion import Fusion
+from cudnn_act.torch.compiler.cut.saving import Memory
 from cudnn_act.torch.compiler.emit.gradient import Gradient
+from cudnn_act.torch.compiler.emit.head import HeadCall
 from cudnn_act.torch.compiler.emit.kernel import RegionKernel
 from cudnn_act.torch.compiler.metadata import example
 
@@ -27,10 +29,12 @@ from cudnn_act.torch.compiler.metadata import example
 class RegionCall:
     """``inputs_are_guarded`` says that Dynamo checks the graph's inputs. A subgraph's are not."""
 
-    def __init__(self, fusion: Fusion, *, inputs_are_guarded: bool) -> None:
+    def __init__(self, fusion: Fusion, memory: Memory, *, inputs_are_guarded: bool) -> None:
         region, args = fusion.region, fusion.draft.args
         self.fusion, self._kernel = fusion, RegionKernel(fusion)
         self._gradient = Gradient(fusion, fusion.cut, self._kernel) if fusion.cut else None
+        head = fusion.head
+        self.head = head and HeadCall(head, is_borrowed=memory.is_borrowed(head.logits))
         self._count = len(args)
         #: The positions of the tensors to check, and the verdict on each layout of those so far.
         self._checked = [
@@ -88,7 +92,7 @@ class RegionCall:
         # A function's backward graph is traced without autograd, but double backward runs it with.
         is_newly_tracked |= tensor.requires_grad and torch.is_grad_enabled() and not self._gradient
         if tensor.dtype is not predicted.dtype or found != order or is_newly_tracked:
-            log.left(region.shown, f"{node} is not as torch predicted", " in this call")
+            notes.say([log.left(region.shown, f"in this call, {node} is not as torch predicted")])
             return False
         return True
 

@@ -25,6 +25,7 @@ from cudnn_act.torch.compiler.cut.drafts import ancestry
 from cudnn_act.torch.compiler.cut.fusion import Fusion
 from cudnn_act.torch.compiler.cut.saving import Cut
 from cudnn_act.torch.compiler.emit.formula import operation_of
+from cudnn_act.torch.compiler.emit.head import SlicedGradient
 from cudnn_act.torch.compiler.emit.kernel import RegionKernel, Result, is_frozen
 from cudnn_act.torch.compiler.emit.recomputing import Kept, Recomputation, noting
 from cudnn_act.torch.compiler.metadata import example
@@ -75,6 +76,9 @@ class Gradient:
         self._from_dy, self._from_argument = derivatives.shared_gradients(
             draft, bool(kernel.padding)
         )
+
+        #: The argument that an output head has made, if there is one.
+        self._logits = fusion.head and draft.numbers[fusion.head.logits]
 
         self._refills: list[_Refill] = []
         for number in cut.consumers:
@@ -158,16 +162,26 @@ class Gradient:
         # After one backward pass, reading `saved_tensors` raises even if nothing was saved.
         saved = ctx.saved_tensors if ctx.has_saved else ()
         found = {n: dys[self._from_dy[n]] for n in wanted if n in self._from_dy}
+        values = self._restored(ctx, saved)
+        if self._logits in wanted and _is_an_ordinary_pass(dys[0]):
+            columns = functools.partial(self._columns, tuple(dys), values)
+            found[self._logits] = SlicedGradient(values[self._logits], columns)
         if rest := sorted({self._from_argument.get(n, n) for n in wanted if n not in found}):
-            wrt = tuple([self._names[n] for n in rest])
-            computed = self._launch(tuple(dys), self._restored(ctx, saved), wrt)
+            computed = self._launch(tuple(dys), values, tuple([self._names[n] for n in rest]))
             found.update(zip(rest, computed, strict=True))
         gradients: list[Tensor | None] = [None] * len(ctx.unsaved)
         for n in wanted:
             gradients[n] = found[n if n in found else self._from_argument[n]]
         return gradients
 
-    def _restored(self, ctx: Any, saved: Sequence[object]) -> tuple[object, ...]:
+    def _columns(self, dys: tuple[Tensor | None, ...], values: Sequence[Any], part: slice) -> Any:
+        """The gradient for a slice of the classes. With the saved statistics, it is elementwise."""
+        assert self._logits is not None
+        classes = values[self._logits].shape[-1:]
+        sliced = [v[..., part] if getattr(v, "shape", ())[-1:] == classes else v for v in values]
+        return self._launch(dys, tuple(sliced), self._names[self._logits])
+
+    def _restored(self, ctx: Any, saved: Sequence[object]) -> tuple[Any, ...]:
         """The arguments of the gradient's kernel."""
         values, count = list(ctx.unsaved), len(self._saved)
         for place, tensor in zip(self._saved, saved, strict=False):
@@ -181,6 +195,12 @@ class Gradient:
             out.copy_(operation.forward(values)[0])
         else:
             operation.forward(values, (out,))
+
+
+def _is_an_ordinary_pass(dy: Tensor | None) -> bool:
+    """Whether the backward pass builds no graph, and is neither batched nor traced."""
+    is_plain = type(dy) is Tensor and torch_internals.PRIVATE.has_storage(dy)
+    return is_plain and not (torch.is_grad_enabled() or torch_internals.is_transformed())
 
 
 class FusedRegion(torch.autograd.Function):

@@ -7,6 +7,7 @@ tensors on to the user's hooks, or else check their versions.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -17,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from cudnn_act.arrays import huge_pages, torch_internals
 from cudnn_act.arrays.torch_internals import SavedHooks
+from cudnn_act.torch.compiler import notes
 
 
 class Kept(NamedTuple):
@@ -79,9 +81,13 @@ def _is_trained(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch_internals.is_of_a_leaf(tensor)
 
 
+class _OverwrittenError(RuntimeError):
+    pass
+
+
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     if (now := torch_internals.writes_to(tensor)) != version:
-        raise RuntimeError(
+        raise _OverwrittenError(
             "one of the variables needed for gradient computation has been modified by an "
             f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
             f"version {now}; expected version {version} instead"
@@ -106,6 +112,8 @@ class Recomputation:
         """None unless the tensor is a view of the result."""
         if tensor.untyped_storage() is not self._memory() or tensor.dtype is not self._layout[2]:
             return None
+        for report in () if self._views else notes.REPORTS:
+            report.drop(self, tensor.untyped_storage().nbytes())
         self._views += 1
         return _Dropped(self, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
@@ -141,27 +149,75 @@ class _Dropped(NamedTuple):
         return self.recomputation.result().as_strided(self.shape, self.strides, self.offset)
 
 
-_Packed: TypeAlias = Kept | Hooked | _HandedOn | _Dropped
+class Spare:
+    """A way to make a saved result again, should the caller overwrite it before the backward pass.
+
+    Eager mode allows that for an output head's logits, which it does not save. ``make(*sources)``
+    gives the result. Each of ``given`` may be a ``Recomputation`` for one of those sources.
+    """
+
+    def __init__(
+        self,
+        result: Tensor,
+        make: Callable[..., Tensor],
+        sources: Sequence[Tensor | None],
+        given: Sequence[Recomputation | None],
+    ) -> None:
+        self._memory, self._make = weakref.ref(result.untyped_storage()), make
+        self._hooks = torch_internals.saved_hooks()
+        self._sources = [None if t is None else packed(given, None, t) for t in sources]
+
+    def pack(self, tensor: Tensor) -> _Replaceable | None:
+        if tensor.untyped_storage() is not self._memory():
+            return None
+        return _Replaceable(Hooked(tensor, self._hooks) if self._hooks else Kept.of(tensor), self)
+
+    def result(self) -> Tensor:
+        with torch.no_grad():
+            return self._make(*[each and each.unpack() for each in self._sources])
 
 
-def _unpack(packed: _Packed) -> Tensor:
-    return packed.unpack()
+class _Replaceable(NamedTuple):
+    saved: Kept | Hooked
+    spare: Spare
+
+    def unpack(self) -> Tensor:
+        try:
+            return self.saved.unpack()
+        except _OverwrittenError:
+            return self.spare.result()
 
 
-torch_internals.never_compile([_unpack.__code__])
+Packed: TypeAlias = Kept | Hooked | _HandedOn | _Dropped | _Replaceable
+_Given: TypeAlias = Sequence[Recomputation | Spare | None]
+
+
+def packed(given: _Given, hooks: SavedHooks | None, tensor: Tensor) -> Packed:
+    if type(tensor) is Tensor and tensor.layout is torch.strided:
+        for each in given:
+            if dropped := each and each.pack(tensor):
+                return dropped
+    return _HandedOn(hooks[0](tensor), hooks[1]) if hooks else Kept.of(tensor)
+
+
+def unpacked(saved: Packed) -> Tensor:
+    return saved.unpack()
+
+
+torch_internals.never_compile([unpacked.__code__])
 
 
 def _saving_through(
-    pack: Callable[[Tensor], _Packed], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    pack: Callable[[Tensor], Packed], function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call ``function``, and have autograd save what ``pack`` makes of each tensor."""
-    hooks = saved_tensors_hooks(pack, _unpack)
+    hooks = saved_tensors_hooks(pack, unpacked)
     try:
         with hooks:
             return function(*args, **kwargs)
     except BaseException:
         # Ctrl-C can arrive inside `__enter__` or `__exit__`, which leaves the hooks in force.
-        if torch_internals.saved_hooks() == (pack, _unpack):
+        if torch_internals.saved_hooks() == (pack, unpacked):
             hooks.__exit__()
         raise
 
@@ -177,20 +233,12 @@ def noting(hooks: SavedHooks, saved: list[Hooked], function: Callable[..., Any],
 
 
 def dropping(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``function``, which first takes a ``Recomputation`` or None for some of its operands."""
+    """``function``, which first takes a ``Recomputation`` or a ``Spare`` for some operands."""
 
-    def call(given: Sequence[Recomputation | None], /, *args: object, **kwargs: object) -> object:
+    def call(given: _Given, /, *args: object, **kwargs: object) -> object:
         if not (any(given) and torch_internals.may_hook_saved_tensors()):
             return function(*args, **kwargs)
-        hooks = torch_internals.saved_hooks()
-
-        def pack(tensor: Tensor) -> _Packed:
-            if type(tensor) is Tensor and tensor.layout is torch.strided:
-                for each in given:
-                    if dropped := each and each.pack(tensor):
-                        return dropped
-            return _HandedOn(hooks[0](tensor), hooks[1]) if hooks else Kept.of(tensor)
-
+        pack = functools.partial(packed, given, torch_internals.saved_hooks())
         return _saving_through(pack, function, *args, **kwargs)
 
     call.__name__ = f"{function.__name__}_dropping_its_input"

@@ -17,21 +17,23 @@ from torch.fx import Graph, Node
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.support.caches import Memo
-from cudnn_act.torch.compiler import log
-from cudnn_act.torch.compiler.effects import call_of
+from cudnn_act.torch.compiler import log, notes
+from cudnn_act.torch.compiler.effects import call_of, name_of
 from cudnn_act.torch.compiler.emit import modes, recomputing
 from cudnn_act.torch.compiler.emit.call import RegionCall
 from cudnn_act.torch.compiler.functions.table import OWN
 from cudnn_act.torch.compiler.metadata import example, function_of, hint
+from cudnn_act.torch.compiler.notes import Note
 from cudnn_act.torch.profiling import profiled
 
 
 def forward(
-    graph: Graph, calls: Sequence[RegionCall], dropped: Container[Node]
+    graph: Graph, calls: Sequence[RegionCall], dropped: Container[Node], left: Sequence[Note]
 ) -> Callable[..., Any]:
     """The function that runs the graph, with a kernel for each region that is large enough.
 
     The results in ``dropped`` are recomputed, in place of being saved by the ops that follow.
+    ``left`` has the notes on all that is in no region.
     """
     fusions = [call.fusion for call in calls]
     sizes = [_formula(each.elements) for each in fusions]
@@ -43,7 +45,7 @@ def forward(
         size if getattr(size, "free_symbols", set()) <= places.keys() else hint(each.elements)
         for size, each in zip(sizes, fusions, strict=True)
     ]
-    variant = functools.cache(functools.partial(_variant, graph, calls, dropped))
+    variant = functools.cache(functools.partial(_variant, graph, calls, dropped, left))
 
     def choose(values: Sequence[int]) -> Callable[..., Any]:
         given = dict(zip(places, values, strict=True))
@@ -72,31 +74,46 @@ def _formula(size: object) -> Any:
 
 
 def _variant(
-    original: Graph, calls: Sequence[RegionCall], dropped: Container[Node], is_fused: Sequence[bool]
+    original: Graph,
+    calls: Sequence[RegionCall],
+    dropped: Container[Node],
+    left: Sequence[Note],
+    is_fused: Sequence[bool],
 ) -> Callable[..., Any]:
-    by_last: dict[Node, RegionCall] = {}
+    by_last, own_notes = dict[Node, RegionCall](), list(left)
     for call, is_worth_it in zip(calls, is_fused, strict=True):
         fusion = call.fusion
         if is_worth_it:
-            consumers = (ops for result, ops in fusion.recomputable if result in dropped)
-            log.fused(
-                fusion.shown, fusion.notes + [f"recomputed for {log.names(c)}" for c in consumers]
-            )
+            consumers = [n for result, ops in fusion.recomputable if result in dropped for n in ops]
+            remarks = [f"recomputed for {log.names(consumers)}"] * bool(consumers)
+            own_notes.append(log.fused(fusion.shown, fusion.remarks + remarks))
             by_last[fusion.region.last] = call
         else:
-            log.left(fusion.shown, "too small to gain")
+            own_notes.append(log.left(fusion.shown, "too small to gain"))
+    notes.say(own_notes)
     replaced = {node for each in by_last.values() for node in each.fusion.nodes}
-    graph, new = Graph(), dict[Node, Node]()
+    heads = {call.fusion.head.nodes[0]: call for call in by_last.values() if call.fusion.head}
+    graph, new = Graph(), dict[Node, Any]()
     recomputations: dict[Node, list[Node]] = {}
     for node in original.nodes:
         if node in by_last:
             _insert(graph, by_last[node], dropped, new, recomputations)
-        elif node not in replaced:
+        elif node in heads:
+            _insert_head(graph, heads[node], new, recomputations)
+        elif name_of(node) == "draw_mask" and replaced.isdisjoint(node.users):
+            new[node] = None  # the dropout is torch's after all
+        elif node not in replaced and node not in new:
             new[node] = graph.node_copy(node, new.__getitem__)
             if (own := call_of(node)) and own.name == OWN:
                 new[node].target = profiled(log.names([node]), cast("Any", node.target))
             if node in recomputations:
                 _drop_inputs(new[node], recomputations[node])
+
+    def tell() -> None:
+        notes.tell(own_notes)
+
+    with graph.inserting_before(graph.output_node()):
+        graph.call_function(tell)
     return modes.runnable(graph, original.owning_module)
 
 
@@ -114,6 +131,8 @@ def _insert(
         for node in fusion.args
     )
     given = graph.call_function(call.fused, args)
+    if spares := recomputations.get(fusion.region.last):
+        _drop_inputs(given, spares)
     for index, result in enumerate(fusion.results):
         new[result] = graph.call_function(operator.getitem, (given, index))
     for index, (result, consumers) in enumerate(fusion.recomputable, len(fusion.results)):
@@ -121,6 +140,19 @@ def _insert(
             recomputation = graph.call_function(operator.getitem, (given, index))
             for consumer in consumers:
                 recomputations.setdefault(consumer, []).append(recomputation)
+
+
+def _insert_head(
+    graph: Graph, call: RegionCall, new: dict[Node, Node], recomputations: dict[Node, list[Node]]
+) -> None:
+    head = call.fusion.head
+    assert head
+    assert call.head
+    args = tuple(recomputations.get(head.nodes[0], ())), *[node and new[node] for node in head.args]
+    given = graph.call_function(call.head.logits, args)
+    logits, spare = (graph.call_function(operator.getitem, (given, n)) for n in range(2))
+    new |= dict.fromkeys(head.nodes, logits)  # of the others, only sizes are read
+    recomputations[call.fusion.region.last] = [spare]
 
 
 def _drop_inputs(consumer: Node, recomputations: Sequence[Node]) -> None:

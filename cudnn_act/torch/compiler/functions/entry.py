@@ -62,6 +62,8 @@ class Saves(enum.Enum):
     DIVISOR = enum.auto()
     #: The tensor of bools by which it selects.
     CONDITION = enum.auto()
+    #: Its inputs and its result.
+    BOTH = enum.auto()
     #: A value in between. A kernel needs the inputs in its place.
     INTERMEDIATE = enum.auto()
 

@@ -21,18 +21,20 @@ from cudnn_act.calls.builtin import BuiltIn
 from cudnn_act.formula.gradient import differentiated_as
 from cudnn_act.formula.graph import Real, Value, real, where
 from cudnn_act.formula.monomials import power_of
-from cudnn_act.formula.reductions import Axes, rotated, total
+from cudnn_act.formula.reductions import Axes, count, rotated, total
 from cudnn_act.op import Op
 from cudnn_act.ops.define import FROM_RESULT, definition_of
-from cudnn_act.ops.rowwise import known_as
+from cudnn_act.ops.losses import row_loss
+from cudnn_act.ops.rowwise import known_as, log_sum_about, row_top
 from cudnn_act.torch import kinks
-from cudnn_act.torch.compiler.functions import norms
+from cudnn_act.torch.compiler.functions import norms, spellings
 from cudnn_act.torch.compiler.functions.entry import (
     ByResult,
     Effect,
     Entry,
     Expansion,
     Family,
+    Objection,
     Saves,
 )
 from cudnn_act.torch.compiler.metadata import example
@@ -127,6 +129,33 @@ def _edges_of_softplus(input: Node, beta: object = 1, threshold: object = 20) ->
 
 def _softshrink(to: Expansion, input: Node, lambd: object = 0.5) -> None:
     to.emit("softshrink", input, lambd, to.dtype, example(input).device.type)
+
+
+def _dropout(to: Expansion, input: Node, p: Any = None, *rest: Any, **named: Any) -> None:
+    if "mask" not in named:
+        raise Objection("it works in place, drops all or nothing, or has a share that varies")
+    to.cost *= example(input).is_cpu  # on a GPU, drawing the mask takes as long as the dropout
+    to.emit("dropout", input, named["mask"], spellings.scale_of(p, example(input)))
+
+
+def _row_losses(
+    to: Expansion, input: Node, labels: Node, classes: Node, smoothing: float, axis: int
+) -> None:
+    to.axes, to.saves_copies = (axis,), True  # torch saves the log-probabilities
+    x = to.emit("to", input)  # a copy, which is only saved if the input must not be
+    top = to.emit("row_top", x, to.axes)
+    log_sum = to.emit("log_sum_about", x, top, to.axes)
+    length = to.emit("count", x, to.axes) if smoothing else None
+    to.emit("row_losses", x, top, log_sum, labels, classes, smoothing or None, length, to.axes)
+
+
+def _row_loss(
+    x: Value, top: Value, log_sum: Value, label: Value, classes: Value, *rest: Any
+) -> Any:
+    """A row without a label has a gradient of 0, even if it holds NaN."""
+    (smoothing, length, axes), x = rest, differentiated_as(x, where(label < 0, 0.0, x))
+    loss = row_loss(x, top, log_sum, classes == label, smoothing, axes, length)
+    return where(label < 0, 0.0, loss)
 
 
 def _flat_at_nan(y: Value) -> Value:
@@ -278,6 +307,17 @@ FUNCTIONS: dict[str, Entry] = {
         2,
         expand=norms.rotation,
     ),
+    # `spellings.py` has these, into which the normalising stage parts a dropout and a loss.
+    "dropout": Entry(
+        lambda input, mask, scale: input * where(mask, scale, 0.0),
+        Saves.CONDITION,
+        3,
+        Effect.VIEW,
+        expand=_dropout,
+    ),
+    "row_losses": Entry(_row_loss, cost=4, expand=_row_losses, is_statistic=True),
+    **_each("row_labels reduced_loss", Entry()),
+    **_each("draw_mask class_numbers", Entry(effect=Effect.QUERY)),
     # The rest are left to torch.
     "linear": _product(Saves.FACTORS, (0, "input"), (1, "weight")),
     "matmul": _product(Saves.FACTORS, (0, "input"), (1, "other")),
@@ -288,7 +328,7 @@ FUNCTIONS: dict[str, Entry] = {
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
         _product(Saves.INPUTS, (0, "input"), (1, "weight")),
     ),
-    "scaled_dot_product_attention": _product(Saves.INPUTS, (0, "query"), (1, "key"), (2, "value")),
+    "scaled_dot_product_attention": _product(Saves.BOTH, (0, "query"), (1, "key"), (2, "value")),
     **_each(
         "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d",
         Entry(family=Family.POOLING),
@@ -297,7 +337,8 @@ FUNCTIONS: dict[str, Entry] = {
         """normalize adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d interpolate pad std
         argmax topk sort norm cumsum cat concat stack clone repeat gather index_select roll flip
         tril triu outer glu arange zeros ones full zeros_like ones_like full_like empty_like
-        new_zeros new_ones new_full tensor rand randn rand_like randn_like item floordiv mod""",
+        new_zeros new_ones new_full tensor rand randn rand_like randn_like item floordiv mod
+        cross_entropy nll_loss""",
         Entry(),
     ),
     "embedding": Entry(effect=Effect.UPDATING),
@@ -309,7 +350,7 @@ FUNCTIONS: dict[str, Entry] = {
     # `expand` is no move, because its gradient is a sum.
     **_each(
         """expand expand_as view_as reshape_as narrow select chunk split unbind tensor_split long
-        int bool getitem getattr detach einsum dropout""",
+        int bool getitem getattr detach einsum""",
         Entry(effect=Effect.VIEW),
     ),
     **_each("size dim numel stride sym_float sym_int", Entry(effect=Effect.QUERY)),
@@ -321,4 +362,11 @@ RESHAPING = frozenset(
     transpose_ unsqueeze_""".split()  # noqa: SIM905
 )
 #: All that a statement can name.
-ENTRIES = FUNCTIONS | norms.PARTS
+ENTRIES = (
+    FUNCTIONS
+    | norms.PARTS
+    | {
+        function.__name__: Entry(function, Saves.NOTHING, is_statistic=True)
+        for function in (row_top, log_sum_about, count)
+    }
+)

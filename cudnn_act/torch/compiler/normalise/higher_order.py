@@ -104,8 +104,7 @@ def replace(graph: Graph, scope: Scope, compile: Compile) -> None:
         elif name in CALLING or (name in CALLING_WITHOUT_AUTOGRAD and not _is_tracked(node)):
             _fuse_bodies(node, runnable)
         elif bodies:
-            log.left([node], "torch traces or interprets its subgraphs itself")
-            node.meta[log.SUBGRAPH] = True
+            node.meta[log.SUBGRAPH] = "torch traces or interprets its subgraphs itself"
         for unused in (each for each in bodies if not each.users):
             graph.erase_node(unused)
 
@@ -118,7 +117,7 @@ def _refusal(node: Node, what: str) -> Any:
 
 def _call(node: Node, function: Function, args: Sequence[Any]) -> None:
     node.target, node.args, node.kwargs = function, tuple(args), {}
-    node.meta[log.SUBGRAPH] = True
+    node.meta[log.SUBGRAPH] = None
 
 
 def _value(argument: object) -> object:

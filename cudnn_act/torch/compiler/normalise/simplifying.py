@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +24,11 @@ from cudnn_act.torch.compiler.functions.entry import Effect, Family
 from cudnn_act.torch.compiler.metadata import (
     elements,
     example,
-    function_of,
-    is_alias,
     is_dense,
     laid_out_alike,
     same_shape,
 )
+from cudnn_act.torch.compiler.normalise import dropouts, edits, losses
 
 #: Marks the casts that ``autocast`` would have made. Only a product ever reads their results.
 AUTOCAST = "cudnn_act: autocast"
@@ -38,7 +36,8 @@ AUTOCAST = "cudnn_act: autocast"
 
 def simplify(graph: Graph, *, knows_autocast: bool) -> None:
     """``knows_autocast`` says that the graph runs under the autocast that it was traced with."""
-    for edit in (_skip_if_idle, _fold_padding, _find_rotation, *[_cast_early] * knows_autocast):
+    every = [_skip_if_idle, _fold_padding, _find_rotation, dropouts.part, losses.part]
+    for edit in every + [_cast_early] * knows_autocast:
         for node in list(graph.nodes):
             if (call := call_of(node)) and call.args and is_dense(node):
                 edit(node, call)
@@ -100,22 +99,13 @@ def _may_replace(given: Node, copy: Node) -> bool:
     It must be new memory that keeps its values and stays within the graph. No mode such as
     ``no_grad`` or ``inference_mode`` may have changed since it was made.
     """
-    while _is_move(given):
+    while edits.is_move(given):
         given = given.all_input_nodes[0]
     return (
         effect_of(given) in (Effect.FRESH, Effect.UPDATING)
         and is_only_read(given)
-        and not any(map(_may_change_a_mode, _between(given, copy)))
+        and not any(map(edits.may_change_a_mode, edits.between(given, copy)))
     )
-
-
-def _between(first: Node, last: Node) -> Iterator[Node]:
-    while (first := first.next) is not last:
-        yield first
-
-
-def _may_change_a_mode(node: Node) -> bool:
-    return effect_of(node) is Effect.UNKNOWN and not isinstance(example(node), torch.Tensor)
 
 
 # Rotary embeddings
@@ -145,7 +135,7 @@ def _find_rotation(node: Node, call: NodeCall) -> None:
     )
     if not {*spelling, node}.issuperset(users):  # others would get no gradient from the rotation
         return
-    between = _between(parts[0], node)
+    between = edits.between(parts[0], node)
     if Effect.UNKNOWN in map(effect_of, between) or not same_shape(example(x), example(node)):
         return
     if any(example(each).requires_grad != example(x).requires_grad for each in (node, *parts)):
@@ -157,7 +147,7 @@ def _find_rotation(node: Node, call: NodeCall) -> None:
         (x, interleaved),
         {},
     )
-    _erase_if_unused(spelled)
+    edits.erase_if_unused(spelled)
 
 
 def _whole_of(first: Node, second: Node, interleaved: bool) -> Node | None:
@@ -189,18 +179,6 @@ def _last_slice(index: object, rank: int) -> slice | None:
     return last if index[:-1] in ((...,), (slice(None),) * (rank - 1)) else None
 
 
-def _erase_if_unused(nodes: Sequence[Node]) -> None:
-    """Also erase what only they use, as far as that just moves values or asks for sizes."""
-    spelling = "getitem", "chunk", "split", "neg", "stack"
-    pending = set(nodes)
-    while pending:
-        node = pending.pop()
-        is_idle = name_of(node) in spelling or family_of(node) in (Family.MOVE, Family.CAST)
-        if (is_idle or effect_of(node) is Effect.QUERY) and not node.users:
-            pending.update(node.all_input_nodes)
-            node.graph.erase_node(node)
-
-
 # Autocast
 
 
@@ -217,10 +195,10 @@ def _cast_early(product: Node, call: NodeCall) -> None:
         if not is_dense(operand) or example(operand).dtype is not torch.float32:
             continue
         source, moves = operand, list[Node]()
-        while _is_move(source) or _is_idle_cast(source):
-            moves += [source] * (not _is_idle_cast(source))
+        while edits.is_move(source) or edits.is_idle_cast(source):
+            moves += [source] * (not edits.is_idle_cast(source))
             source = source.all_input_nodes[0]
-        if not _may_end_a_region(source) or _is_exposed(source, product):
+        if not edits.may_join_a_region(source) or edits.is_exposed(source, product):
             continue
         if moves and not is_only_read(moves[-1]):  # a hook on a view would miss this gradient
             continue
@@ -229,7 +207,7 @@ def _cast_early(product: Node, call: NodeCall) -> None:
         for move in reversed(moves):
             value = _moved(move, value)
         _replace_once(product, operand, value)
-        _erase_if_unused([operand])
+        edits.erase_if_unused([operand])
 
 
 def _replace_once(user: Node, old: Node, new: Node) -> None:
@@ -252,37 +230,10 @@ def _is_round_trip(cast: Node, dtype: torch.dtype) -> bool:
     )
 
 
-def _is_move(node: Node) -> bool:
-    """``view`` may also take the bits for another dtype."""
-    return (
-        family_of(node) is Family.MOVE
-        and example(node).dtype is example(node.all_input_nodes[0]).dtype
-    )
-
-
-def _is_idle_cast(node: Node) -> bool:
-    return family_of(node) is Family.CAST and is_alias(node)
-
-
-def _may_end_a_region(node: Node) -> bool:
-    return (call := call_of(node)) is not None and call.entry.is_fusible and is_dense(node)
-
-
-def _is_exposed(source: Node, product: Node) -> bool:
-    """Whether anything may write to it, or change a mode, before the product reads it."""
-    effects = Effect.UNKNOWN, Effect.UPDATING
-    if not (writers := [node for node in _between(source, product) if effect_of(node) in effects]):
-        return False
-    if effect_of(source) is Effect.UNKNOWN:  # it works in place, so older views have its memory too
-        return True
-    views = set(views_of(source))
-    return any(_may_change_a_mode(n) or views.intersection(n.all_input_nodes) for n in writers)
-
-
 def _cast(source: Node, dtype: torch.dtype) -> Node:
     with source.graph.inserting_after(source):
         cast = source.graph.call_method("to", (source, dtype))
-    _describe(cast, source)
+    edits.describe(cast, source)
     cast.meta[AUTOCAST] = True
     # A question about its shape would keep the float32 tensor among the region's results.
     source.replace_all_uses_with(cast, lambda user: name_of(user) in ("size", "dim", "numel"))
@@ -294,14 +245,5 @@ def _moved(move: Node, value: Node) -> Node:
     given = move.all_input_nodes[0]
     with move.graph.inserting_before(move):
         copy = move.graph.node_copy(move, lambda node: value if node is given else node)
-    _describe(copy, move)
+    edits.describe(copy, move)
     return copy
-
-
-def _describe(node: Node, like: Node) -> None:
-    """Give a new node its example value, and the source line and stream of an old one."""
-    args: Any = map_arg(node.args, example)
-    with torch.set_grad_enabled(example(like).requires_grad):
-        value = function_of(node)(*args, **map_arg(node.kwargs, example))
-    node.meta = dict(like.meta)
-    torch_internals.set_example_value(node, value)
