@@ -62,6 +62,8 @@ PATHS = {
     "dynamo_config": "_dynamo.config",
     "dynamo_errors": "_dynamo.exc",
     "bytecode": "_dynamo.bytecode_transformation",
+    "blocking_mode": "utils._python_dispatch.any_torch_dispatch_mode_on_stack",
+    "global_hooks": "nn.modules.module._has_any_global_hook",
     "backward_pass": "_C._current_graph_task_id",  # which is -1 outside one
     # What torch's own generated code calls. The public ways take twice as long or more.
     "empty_on_cpu": "_C._dynamo.guards._empty_strided_cpu",
@@ -240,6 +242,12 @@ def may_hook_saved_tensors() -> bool:
 
 def is_in_backward() -> bool:
     return bool(PRIVATE.backward_pass() != -1)
+
+
+def has_global_observer() -> bool:
+    """Whether all modules have a hook, or a dispatch mode is on under which Dynamo does not run."""
+    modes, hooks = PRIVATE.dispatch_modes() and PRIVATE.blocking_mode(), PRIVATE.global_hooks()
+    return bool(modes or hooks)
 
 
 def has_hooks_inside(module: torch.nn.Module, children: Container[str] | None = None) -> bool:

@@ -125,7 +125,7 @@ class _Installer:
             if not trunk:
                 return decorators.replaced(function, inner, self._compile(inner))
             if tail := tails.find(inner, trunk):
-                wrap = functools.partial(self._compile, children=tail.names - trunk.names)
+                wrap = functools.partial(self._compile, children=tail.attributes - trunk.names)
                 return decorators.replaced(function, inner, tails.cut(inner, tail, wrap))
             return function
 
@@ -140,7 +140,9 @@ class _Installer:
         return forward
 
     def _compile(self, function: Function, children: frozenset[str] | None = None) -> Function:
-        graphs = Graphs(function, self._options, children, self._install_in_children)
+        # The children of a trunk module are compiled already.
+        descend = self._install_in_children if children is None else lambda module: None
+        graphs = Graphs(function, self._options, children, descend)
         return functools.update_wrapper(graphs, function, updated=())  # decorators read its name
 
 

@@ -52,51 +52,54 @@ class Graphs:
         self._break: str | None = None
         #: Why tracing has failed altogether, for each module on which it has.
         self._failures = weakref.WeakKeyDictionary[nn.Module, str]()
-        self._is_hooked = weakref.WeakKeyDictionary[nn.Module, bool]()
+        #: What kept each module's last forward pass from being traced, or None.
+        self._obstacles = weakref.WeakKeyDictionary[nn.Module, str | None]()
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Dynamo would trace hooks, and make a new graph each time that their own state changes.
         # A checkpoint's second pass must do as the first did, even if a hook has gone since.
-        if not (torch_internals.is_in_backward() and module in self._is_hooked):
-            self._is_hooked[module] = torch_internals.has_hooks_inside(module, self._children)
-        reason = "a module in it has hooks" if self._is_hooked[module] else None
-        if reason := reason or self._failures.get(module):
-            return self._eagerly(reason, module, args, kwargs)
+        if not (torch_internals.is_in_backward() and module in self._obstacles):
+            self._obstacles[module] = self._obstacle(module)
+        if reason := self._obstacles[module]:
+            _say(module, reason)
+            return self._function(module, *args, **kwargs)
+        with caches.focused(module, (*args, *kwargs.values())) as has_entry:
+            if has_entry:
+                return self._traced(module, args, kwargs)
+        _say(module, "its key-value cache has no entry for it yet")
+        return self._function(module, *args, **kwargs)
 
-        # An error in tracing comes before anything has run. It is only remembered once the call
-        # has succeeded in another way, because bad arguments make tracing fail too.
-        errors = PRIVATE.dynamo_errors
-        with caches.focused(module, (*args, *kwargs.values())) as is_shareable:
-            if not is_shareable:
-                _say(module, "its key-value cache has no entry for it yet")
-                return self._function(module, *args, **kwargs)
-            graph_break = self._break
-            try:
-                if not graph_break:
-                    return self._whole(module, *args, **kwargs)
-            except errors.BackendCompilerFailed:
-                raise
-            except (errors.Unsupported, errors.UserError, errors.FailOnRecompileLimitHit) as error:
-                graph_break = _explained(error)
-            except errors.TorchDynamoException as error:
-                reason = _explained(error)
-            if graph_break:
-                result = self._in_parts(module, *args, **kwargs)
-                self._break = graph_break
-                _say(module, graph_break)
-                return result
-        assert reason is not None
-        result = self._eagerly(reason, module, args, kwargs)
-        self._failures[module] = reason
-        return result
-
-    def _eagerly(
-        self, reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if self._children is None:  # those of a trunk module are compiled already
+    def _obstacle(self, module: nn.Module) -> str | None:
+        if torch_internals.has_global_observer():  # Dynamo would give up the function for good
+            return "a dispatch mode or a global hook is watching"
+        # Dynamo would trace hooks, and make a new graph each time that their own state changes.
+        if torch_internals.has_hooks_inside(module, self._children):
             self._descend(module)
-        result = self._function(module, *args, **kwargs)
-        _say(module, reason)
+            return "a module in it has hooks"
+        return self._failures.get(module)
+
+    def _traced(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Tracing fails before anything has run, so the call can be made in another way.
+
+        Bad arguments make tracing fail too. So a failure only counts once that way has succeeded.
+        """
+        errors, graph_break, failure = PRIVATE.dynamo_errors, self._break, ""
+        try:
+            if not graph_break:
+                return self._whole(module, *args, **kwargs)
+        except errors.BackendCompilerFailed:
+            raise
+        except (errors.Unsupported, errors.UserError, errors.FailOnRecompileLimitHit) as error:
+            graph_break = _explained(error)
+        except errors.TorchDynamoException as error:
+            failure = _explained(error)
+        if graph_break:
+            result = self._in_parts(module, *args, **kwargs)
+            self._break = graph_break
+        else:
+            self._descend(module)
+            result = self._function(module, *args, **kwargs)
+            self._failures[module] = self._obstacles[module] = failure
+        _say(module, graph_break or failure)
         return result
 
 
@@ -107,6 +110,7 @@ def _compiled(function: Function, backend: Function, *, may_break: bool) -> Func
         dynamic=caches.DYNAMIC,
         recompile_limit=_MOST_GRAPHS,
         skip_nnmodule_hook_guards=False,
+        optimize_ddp=False,  # the backend needs no cuts, and Dynamo refuses small buckets
         ignore_logging_functions=_WithWarningOnce(PRIVATE.dynamo_config.ignore_logging_functions),
         suppress_errors=may_break,  # after a break, the call cannot start over
     )

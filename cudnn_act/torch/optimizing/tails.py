@@ -63,7 +63,8 @@ class Tail(NamedTuple):
     #: The position of its first instruction, among those that ``_instructions`` gives.
     start: int
     #: The attributes that it reads, which include the submodules that it calls.
-    names: frozenset[str]
+    attributes: frozenset[str]
+    variables: frozenset[str]
 
 
 def find(function: Function, trunk: Trunk) -> Tail | None:
@@ -77,11 +78,13 @@ def find(function: Function, trunk: Trunk) -> Tail | None:
     starts = (i for i in _statements(code) if uses and i > uses[-1])
     start = next(starts, len(instructions))
     before, after = instructions[:start], instructions[start:]
-    if not any(each.opname.startswith("CALL") for each in after) or _shares_a_variable(
-        before, after
-    ):
+    has_call = any(each.opname.startswith("CALL") for each in after)
+    reads_all_variables = any(each.argval == "locals" for each in after)
+    if not has_call or reads_all_variables or _shares_a_variable(before, after):
         return None
-    return Tail(start, frozenset(trunk.names_in(after, set())))
+    named = (each.argval for each in after if each.opcode in dis.haslocal + dis.hasfree)
+    variables = (name for each in named for name in (each if isinstance(each, tuple) else [each]))
+    return Tail(start, frozenset(trunk.names_in(after, set())), frozenset(variables))
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
@@ -129,10 +132,11 @@ def _assigned(instructions: list[dis.Instruction]) -> Iterator[str]:
 def cut(function: Function, tail: Tail, wrap: Callable[[Function], Function]) -> Function:
     """A function that does what ``function`` does, but calls ``wrap(f)`` for its tail ``f``.
 
-    The arguments of ``f`` are the local variables that have a value at the cut, ``self`` first.
+    The arguments of ``f`` are ``self`` and the tail's variables that have a value at the cut.
     """
     code, tools = function.__code__, PRIVATE.bytecode
     variables = dict.fromkeys(code.co_varnames + code.co_cellvars)
+    needed = [name for i, name in enumerate(variables) if i == 0 or name in tail.variables]
 
     @functools.cache
     def tail_for(arguments: tuple[str, ...]) -> Function:
@@ -150,7 +154,7 @@ def cut(function: Function, tail: Tail, wrap: Callable[[Function], Function]) ->
 
     def run_tail() -> object:
         values = sys._getframe(1).f_locals
-        arguments = tuple(name for name in variables if name in values)
+        arguments = tuple(name for name in needed if name in values)
         return tail_for(arguments)(*[values[name] for name in arguments])
 
     def return_at_tail(instructions: list[Any], fields: dict[str, Any]) -> None:
