@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import logging
+import re
 
 import pytest
 
@@ -27,6 +28,7 @@ def graphs(torch, twins, need, monkeypatch, caplog, without_thresholds):
 
     monkeypatch.setattr(compiler, "backend", spy)
     caplog.set_level(logging.INFO, "cudnn_act")
+    need("cudnn_act.torch.compiler.notes").forget()
     with without_thresholds():
         yield found
 
@@ -386,7 +388,10 @@ def test_a_part_that_torch_cannot_trace_runs_eagerly(torch, twins, plain, graphs
     assert capsys.readouterr().out.count("here") == 2 * 3
     assert count(graphs, "gelu") == 1
     assert "Printing" in untraced(caplog)[0]
-    assert "plain_models.py" in untraced(caplog)[0]
+    with twins.report() as report:
+        step(torch, model)
+    assert re.search(r"3 x a part of Printing plain_models.py:\d+: torch cannot trace", str(report))
+    assert len(untraced(caplog)) == 1
 
 
 def test_a_bad_input_gives_eager_modes_error_and_spoils_nothing(

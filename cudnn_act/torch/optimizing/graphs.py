@@ -7,7 +7,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -22,6 +22,13 @@ from cudnn_act.torch.optimizing.decorators import Function
 #: at fixed and at changing sizes, are more than the 8 graphs that Dynamo allows a function.
 _MOST_GRAPHS = 64
 _SERIALS = itertools.count(1)
+
+
+class _Reason(NamedTuple):
+    """Why some code runs eagerly."""
+
+    text: str
+    place: str = ""
 
 
 class Graphs:
@@ -49,11 +56,11 @@ class Graphs:
         self._whole = _compiled(call, backend, may_break=False)
         self._in_parts = _compiled(call, backend, may_break=True)
         #: Why the graph breaks, once it has.
-        self._break: str | None = None
+        self._break: _Reason | None = None
         #: Why tracing has failed altogether, for each module on which it has.
-        self._failures = weakref.WeakKeyDictionary[nn.Module, str]()
+        self._failures = weakref.WeakKeyDictionary[nn.Module, _Reason]()
         #: What kept each module's last forward pass from being traced, or None.
-        self._obstacles = weakref.WeakKeyDictionary[nn.Module, str | None]()
+        self._obstacles = weakref.WeakKeyDictionary[nn.Module, _Reason | None]()
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A checkpoint's second pass must do as the first did, even if a hook has gone since.
@@ -65,16 +72,16 @@ class Graphs:
         with caches.focused(module, (*args, *kwargs.values())) as has_entry:
             if has_entry:
                 return self._traced(module, args, kwargs)
-        _say(module, "its key-value cache has no entry for it yet")
+        _say(module, _Reason("its key-value cache has no entry for it yet"))
         return self._function(module, *args, **kwargs)
 
-    def _obstacle(self, module: nn.Module) -> str | None:
+    def _obstacle(self, module: nn.Module) -> _Reason | None:
         if torch_internals.has_global_observer():  # Dynamo would give up the function for good
-            return "a dispatch mode or a global hook is watching"
+            return _Reason("a dispatch mode or a global hook is watching")
         # Dynamo would trace hooks, and make a new graph each time that their own state changes.
         if torch_internals.has_hooks_inside(module, self._children):
             self._descend(module)
-            return "a module in it has hooks"
+            return _Reason("a module in it has hooks")
         return self._failures.get(module)
 
     def _traced(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -82,24 +89,23 @@ class Graphs:
 
         Bad arguments make tracing fail too. So a failure only counts once that way has succeeded.
         """
-        errors, graph_break, failure = PRIVATE.dynamo_errors, self._break, ""
-        try:
-            if not graph_break:
+        errors, reason, is_break = PRIVATE.dynamo_errors, self._break, True
+        if reason is None:
+            try:
                 return self._whole(module, *args, **kwargs)
-        except errors.BackendCompilerFailed:
-            raise
-        except (errors.Unsupported, errors.UserError, errors.FailOnRecompileLimitHit) as error:
-            graph_break = _explained(error)
-        except errors.TorchDynamoException as error:
-            failure = _explained(error)
-        if graph_break:
+            except errors.BackendCompilerFailed:
+                raise
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+                breaks = errors.Unsupported, errors.UserError, errors.FailOnRecompileLimitHit
+                reason, is_break = _explained(error), isinstance(error, breaks)
+        if is_break:
             result = self._in_parts(module, *args, **kwargs)
-            self._break = graph_break
+            self._break = reason
         else:
             self._descend(module)
             result = self._function(module, *args, **kwargs)
-            self._failures[module] = self._obstacles[module] = failure
-        _say(module, graph_break or failure)
+            self._failures[module] = self._obstacles[module] = reason
+        _say(module, reason)
         return result
 
 
@@ -129,14 +135,15 @@ class _WithWarningOnce(set[object]):
         )
 
 
-def _explained(error: Exception) -> str:
-    """The line and the first sentence of an error of Dynamo's."""
+def _explained(error: Exception) -> _Reason:
+    """The first sentence of an error of Dynamo's, and the line that it was tracing."""
     stack = getattr(error, "real_stack", None)
-    line = f"{stack[-1].filename}:{stack[-1].lineno}" if stack else "it"
-    return f"torch cannot trace {line} ({str(error).strip().splitlines()[0]})"
+    sentence = str(error).strip().partition("\n")[0]
+    place = f"{stack[-1].filename}:{stack[-1].lineno}" if stack else ""
+    return _Reason(f"torch cannot trace it ({sentence})", place)
 
 
-def _say(module: nn.Module, reason: str) -> None:
-    untraced = [notes.Note(False, f"a part of {type(module).__name__}", "", reason)]
+def _say(module: nn.Module, reason: _Reason) -> None:
+    untraced = [notes.Note(False, f"a part of {type(module).__name__}", reason.place, reason.text)]
     notes.say(untraced)
     notes.tell(untraced)
