@@ -38,6 +38,9 @@ class Task(NamedTuple):
     The summed axes are dealt out to ``parts`` independent partial totals. Part ``p`` of a sum goes
     ``p * layout.kept`` elements after part 0.
 
+    A backend that ``finishes_sums`` also takes outputs with one value for each total. Sum ``k`` is
+    then that of input ``k``, and those outputs are computed with the totals in place of the inputs.
+
     A program that ``is_rowwise`` reduces or rotates the layout's last axis. Along that axis each
     operand is contiguous, or has one value per row. Its sums keep that axis, and the axes that they
     sum come just before it.
@@ -83,6 +86,8 @@ class Backend:
 
     #: The most elements in a row that one kernel reduces. It is ``ROW_BLOCK`` or a small multiple.
     longest_row = ROW_BLOCK
+    #: Whether the kernel that takes sums can go on to compute from them; see ``Task``.
+    finishes_sums = False
 
     def check(self) -> str:
         """Describe what runs here, or raise ``BackendUnavailableError``."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -111,6 +112,10 @@ class Layout(NamedTuple):
             return None
         gapless = [o.strides[-1] == rows * o.size for o in turned.operands if o.crosses(-2)]
         return turned if gapless and all(gapless) else None
+
+    def is_fixed(self, operand: Operand) -> bool:
+        """Whether the operand stays the same along the summed axes."""
+        return not any(itertools.compress(operand.strides, self.summed))
 
     def is_dense(self, operand: Operand) -> bool:
         """Whether the operand's elements follow one another in the order of the index space."""

@@ -20,9 +20,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from cudnn_act.arrays.overlap import same_elements
-from cudnn_act.backends.layout import Layout, Operand, is_contiguous
+from cudnn_act.backends.layout import Layout, Operand, collapse, is_contiguous
 from cudnn_act.calls import labels
 from cudnn_act.calls.call import Call, dense_like
+from cudnn_act.calls.joining import joined
 from cudnn_act.calls.passes import plan_pass
 from cudnn_act.calls.rows import RowPass
 from cudnn_act.calls.runner import Command
@@ -62,6 +63,8 @@ class _Extent(NamedTuple):
     shape: Shape
     #: The axes that it reduces or rotates, without those of length 1.
     axes: tuple[int, ...]
+    #: For a sample, the step along each axis of the operand. ``shape`` is then the sample's.
+    steps: Shape = ()
 
     @property
     def length(self) -> int:
@@ -70,6 +73,22 @@ class _Extent(NamedTuple):
     @property
     def reduced(self) -> Shape:
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
+
+    @property
+    def sample(self) -> _Extent:
+        """Evenly spaced elements: about one in 32, but from 128 to 4,096 of them.
+
+        The last axis is kept whole if it is short, so that the reads are contiguous. The first
+        gets the places that remain, because the images of a batch differ more than their lines do.
+        """
+        shape, steps = list(self.shape), [1] * len(self.shape)
+        wanted = min(max(fixed(self.length) // 32, 128), 4096)
+        for axis in reversed(self.axes):
+            most = max(wanted, 4) if axis == self.axes[0] else 64 if axis == self.axes[-1] else 7
+            steps[axis] = ceil_div(size := fixed(shape[axis]), most)
+            shape[axis] = size // steps[axis]
+            wanted //= shape[axis]
+        return _Extent(tuple(shape), self.axes, tuple(steps))
 
 
 def plan_reducing(call: Call, lowered: Lowered, goals: Sequence[Goal]) -> list[Command]:
@@ -207,7 +226,8 @@ class _Planner:
         assert across is not None
         shape = self._padded(self._call.shapes.broadcast(across.operand))
         axes = (self._rank + axis for axis in across.axes if -axis <= self._rank)
-        return _Extent(shape, tuple(axis for axis in axes if shape[axis] != 1))
+        whole = _Extent(shape, tuple(axis for axis in axes if shape[axis] != 1))
+        return whole.sample if across.is_sampled and whole.length else whole
 
     # What to do next
 
@@ -215,6 +235,9 @@ class _Planner:
         while pending := self._pending():
             blockers = self._blockers()
             ready = [n for n in pending if not blockers[self._instructions[n].args[0]]]
+            if samples := [n for n in ready if self._domains[n].steps]:
+                self._sum_a_sample(samples[0])
+                continue
             rows = ((n, row) for n in ready if (row := self._row(n)))
             first, row = next(rows, (ready[0], None))
             op, domain = self._instructions[first].op, self._domains[first]
@@ -240,7 +263,7 @@ class _Planner:
             self._stored |= {
                 n: goal.operand for n, goal in goals if self._is_readable(goal.operand)
             }
-        return self._commands
+        return joined(self._commands)
 
     def _is_readable(self, target: Operand) -> bool:
         """Whether later passes may read a goal: the call allocates it, and it is not rounded."""
@@ -274,7 +297,7 @@ class _Planner:
         The last axes are rows even if the arrays have to be copied for that, because their order
         of addition is promised. Other axes are rows if the largest input is contiguous along them.
         """
-        shape, axes = self._domains[position]
+        shape, axes, _ = self._domains[position]
         if self._instructions[position].op in ROTATIONS and not self._has_room([position]):
             return None
         are_last = (size == 1 or axis in axes for axis, size in enumerate(shape) if axis > axes[0])
@@ -313,7 +336,7 @@ class _Planner:
         for n in self._pending():
             instruction, own = self._instructions[n], self._domains[n]
             op, (operand,) = instruction.op, instruction.args
-            if own.shape != domain.shape or not blockers[operand] <= inside:
+            if own.steps or own.shape != domain.shape or not blockers[operand] <= inside:
                 continue
             if own.axes == domain.axes and self._has_room([*inside, n]):
                 inside.add(n)
@@ -369,12 +392,25 @@ class _Planner:
         )
         self._run(lowered, layout)
 
+    def _sum_a_sample(self, position: int) -> None:
+        """It takes one launch, and each term is from the middle of its step."""
+        shape, _, steps = self._domains[position]
+
+        def sampled(whole: Operand) -> Operand:
+            pairs = list(zip(whole.strides, steps, strict=True))
+            middle = whole.shifted(sum(stride * (step // 2) for stride, step in pairs))
+            return middle._replace(strides=tuple(stride * step for stride, step in pairs))
+
+        lowered, inputs = self._program_for(self._instructions[position].args)
+        layout = Layout(shape, tuple(map(sampled, inputs)), (), (self._destination(position),))
+        self._commands.append(self._call.generated(lowered, collapse(layout), compensated=True))
+
     def _maximum(self, position: int) -> None:
         """Take a maximum in elementwise passes, each of which compares some slices of one axis.
 
         The last slice may overlap the one before, which changes no maximum.
         """
-        shape, axes = domain = self._domains[position]
+        shape, axes, _ = domain = self._domains[position]
         source = self._operand_of(position)
         for axis in sorted(axes, key=lambda axis: -abs(source.strides[axis])):
             while (length := shape[axis]) > 1:

@@ -81,6 +81,8 @@ class Across(NamedTuple):
     needs_elements: bool = False
     #: For ``"classes"``, the one label that need not be a class.
     ignore_index: int | None = None
+    #: Whether a sum may leave out all but a sample of its terms, which depends on the shape alone.
+    is_sampled: bool = False
 
 
 class Leaf(NamedTuple):

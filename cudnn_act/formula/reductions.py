@@ -82,6 +82,12 @@ def count(x: Value, axes: Axes) -> Value:
     return total(alias(real(1.0), x), axes)
 
 
+def sampled_mean(x: Value, axes: Axes) -> Value:
+    """An estimate of the mean from a sample of the elements, which takes no pass over ``x``."""
+    across = Across(x.leaves, axes, "sum", is_sampled=True)
+    return collective(x * (1 / collective(alias(real(1.0), x), across)), across)
+
+
 def largest(x: Value, axes: Axes, *, needs_elements: bool = False) -> Value:
     """The maximum, or NaN if any element is. That of no elements is ``-inf``.
 

@@ -118,6 +118,7 @@ def _packing(
 
 class Cuda(Backend):
     longest_row = rows.LONGEST_ROW
+    finishes_sums = True
     tuning = Tuning()
 
     def check(self) -> str:

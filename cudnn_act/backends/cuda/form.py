@@ -172,8 +172,7 @@ def summing(layout: Layout) -> Form:
     summed = layout.summed
 
     def access(operand: Operand) -> Access:
-        is_fixed = not any(itertools.compress(operand.strides, summed))
-        if is_fixed and operand not in layout.outputs:
+        if layout.is_fixed(operand) and (any(summed) or operand not in layout.outputs):
             return Access.HELD
         return Access.DENSE if layout.is_dense(operand) else _along_rows(operand)
 

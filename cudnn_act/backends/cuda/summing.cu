@@ -97,4 +97,21 @@ template <int V, int N, bool> INLINE void kernel(const Arguments<Geometry>& a) {
     if (member == 0 && kept < g.kept)
       store<decltype(o), TOTALS>(base.address(a, o) + blockIdx.y * g.kept * o.size, mine);
   });
+
+  // Outputs that are HELD have one value for each total, and follow from the totals; see `Task`.
+  if constexpr (OUTPUTS > 0 && Operand<INPUTS>::access == HELD) {
+    if (member > 0 || kept >= g.kept) return;
+    real inputs[INPUTS][TOTALS], results[OUTPUTS + SUMS][TOTALS];
+    for_operands<0, INPUTS>([&](auto o) {
+      constexpr int K = o.index < SUMS ? INPUTS + OUTPUTS + o.index : o.index;
+#pragma unroll
+      for (int j = 0; j < TOTALS; ++j) inputs[o.index][j] = held.values[K][j];
+    });
+    Formula formula = {};
+    formula.allowed = true;
+    evaluate<TOTALS>(a, formula, inputs, results);
+    for_operands<INPUTS, INPUTS + OUTPUTS>([&](auto o) {
+      store<decltype(o), TOTALS>(base.address(a, o), results[o.index - INPUTS]);
+    });
+  }
 }

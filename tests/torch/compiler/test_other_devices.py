@@ -4,11 +4,14 @@ A compiled model needs torch's own ops, which the simulated device cannot run. S
 the CPU, and each of its kernels' calls is repeated on arrays with the same values and strides.
 """
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from cudnn_act.calls.operation import Operation
+from testkit.helpers import backward_recipe
 from tests.torch.compiler.test_backend import fused
 from tests.torch.compiler.test_models import architecture
 from tests.torch.compiler.test_training import block
@@ -32,12 +35,18 @@ def program(torch, need, name):
     if name == "llama":
         model, tokens = architecture(torch, need("transformers"), name)
         return lambda x: model(x).last_hidden_state, tokens
+    if name == "batch norms":
+        first, second, third = (torch.nn.BatchNorm2d(8, affine=n < 2) for n in range(3))
+        x = (torch.randn(40, 8, 7, 7) + 3).requires_grad_()
+        last = torch.channels_last
+        norms = first, lambda x: second(x.to(memory_format=last)), lambda x: third(x[:9])
+        return lambda x: [norm(x).tanh() for norm in norms], x
     norm = torch.nn.GroupNorm(2, 6)
     x = torch.randn(2, 6, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
     return lambda x: (norm(x).relu().sum(1), torch.where(x * x.flip(0) > 0.1, x, x.flip(1))), x
 
 
-@pytest.mark.parametrize("name", ["llama", "block", "groups and conditions"])
+@pytest.mark.parametrize("name", ["llama", "block", "groups and conditions", "batch norms"])
 def test_each_kernel_of_a_step_gives_the_cpus_values(
     torch, need, fast, accelerator, monkeypatch, caplog, name
 ):
@@ -75,3 +84,56 @@ def test_each_kernel_of_a_step_gives_the_cpus_values(
     assert kinds.count("forward") >= kinds.count("backward") >= 2
     assert kinds.count("forward") >= len(fused(caplog))
     assert "as a whole" not in caplog.text
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_a_batch_norm_reads_x_twice_and_takes_seven_launches_on_cuda(
+    torch, fast, monkeypatch, affine, is_channels_last
+):
+    """A small step gives the kernels' arguments, and those are planned at the sizes of a ResNet."""
+    forward, backward, calls = Operation.forward, Operation.backward, []
+
+    def noted_forward(self, values, out=None, *rest, **named):
+        if isinstance(values[0], torch.Tensor):  # or else it is being traced
+            calls.append((self, values, out))
+        return forward(self, values, out, *rest, **named)
+
+    def noted_backward(self, dys, values, wrt):
+        calls.append((self, values, dys, wrt))
+        return backward(self, dys, values, wrt)
+
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(64, affine=affine), torch.nn.ReLU())
+    x, compiled = torch.randn(2, 64, 3, 3).bfloat16().requires_grad_(), fast(model)
+    monkeypatch.setattr(Operation, "forward", noted_forward)
+    monkeypatch.setattr(Operation, "backward", noted_backward)
+    compiled(x).sum().backward()
+    (operation, values, out), (gradient, saved, dys, wrt) = calls
+    updated = [each.data_ptr() for each in out if each is not None]
+    assert updated == [model[0].running_mean.data_ptr(), model[0].running_var.data_ptr()]
+
+    def enlarged(values, batch, side):
+        def one(value):
+            if not isinstance(value, np.ndarray) or value.shape != x.shape:
+                return value
+            if is_channels_last:
+                return np.empty((batch, side, side, 64), value.dtype).transpose(0, 3, 1, 2)
+            return np.empty((batch, 64, side, side), value.dtype)
+
+        return tuple(map(one, on_host(torch, tuple(values))))
+
+    for size in (64, 56), (32, 28), (63, 14), (256, 7), (16, 7):
+        ahead = operation.recipe(enlarged(values, *size), on_host(torch, out), "cuda")
+        op, dy = SimpleNamespace(_operation=gradient), enlarged(dys, *size)
+        back = backward_recipe(op, dy, enlarged(saved, *size), wrt, "cuda")
+        assert len(ahead.commands) + len(back.commands) <= 7, size
+        layouts, elements = [each.task.layout for each in ahead.commands], dy[0].size
+        read = sum(
+            layout.elements(o)
+            for layout in layouts
+            for o in layout.inputs
+            if o.slot < len(ahead.names) and ahead.specs[o.slot].shape == dy[0].shape
+        )
+        assert 2 * elements < read < 2 * elements + max(elements / 32, 64 * 400), (
+            "a sample, and two passes"
+        )

@@ -142,6 +142,20 @@ def test_running_statistics_are_updated_once(torch, fast, randn, caplog, dynamic
     assert momentum is None or any("batch_norm" in message for message in fused(caplog))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_running_statistics_may_have_another_dtype_and_gaps(torch, fast, randn, caplog, dtype):
+    def function(x, mean, variance):
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True).relu()
+
+    def outcome(f):
+        wholes = x.new_ones(3, 2), x.new_ones(3)
+        return f(x, wholes[0][:, 1], wholes[1]), wholes
+
+    x = randn(5, 3, 4, dtype=getattr(torch, dtype))
+    assert_alike(torch, outcome(fast(function)), outcome(function))
+    assert fused(caplog)
+
+
 def test_statistics_that_other_ops_read_are_updated_by_torch(torch, fast, randn, caplog):
     def function(x, mean, variance):
         before = x.sin() * mean
@@ -168,6 +182,23 @@ def test_a_mean_far_larger_than_the_spread_costs_no_accuracy(torch, fast, randn,
 
     want = outcome(copy.deepcopy(model).double(), x.double())
     assert_alike(torch, outcome(fast(model), x), want, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("shape", [(3000, 4), (33, 4, 9, 70), (3, 4, 5000)], ids=str)
+def test_a_batch_norm_is_as_accurate_from_a_sample_of_a_large_input(torch, fast, randn, shape):
+    """The first sum only takes a sample. The channels are plain, skewed, constant and spiked."""
+    x = randn(*shape)
+    x[:, 1], x[:, 2], x[0, 3] = x[:, 1].exp(), 0.3, x[0, 3] + 30
+    x += 1e4
+
+    def function(x, mean, variance):
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True, momentum=1.0).neg()
+
+    found, want = (
+        [f(each, *(running := [each.new_zeros(4) for _ in range(2)])), *running]
+        for f, each in ((fast(function), x), (function, x.double()))
+    )
+    assert_alike(torch, [each.double() for each in found], want, rtol=3e-7, atol=3e-7)
 
 
 def test_what_only_looks_like_a_rotation_is_left_alone(torch, fast, randn, caplog):

@@ -53,10 +53,11 @@ class RegionKernel:
         self._stored, self.saved = len(stored), list(map(stored.index, saved))
         #: For each argument that is a running statistic, the place of its new value.
         self._updates = [(n, stored.index(new)) for n, new in draft.updates.items()]
+        types = draft.typed(stored)
+        for argument, place in self._updates:
+            types[place] = stored[place], draft.dtype(argument)
         leading = sum(example(node).is_floating_point() for node in draft.args[: self._template])
-        self._operation = operation_of(
-            self.body, range(len(draft.args)), draft.typed(stored), leading
-        )
+        self._operation = operation_of(self.body, range(len(draft.args)), types, leading)
 
         whole = example(region.largest)
         self.results = [
@@ -70,6 +71,8 @@ class RegionKernel:
         ]
         #: A group norm's kernel sees two axes for the channels, in its results and these arguments.
         self._groups, self._channel_axis = region.groups, 1 - whole.ndim
+        #: The shape that the kernel gives a statistic of each channel.
+        self._of_channels = (1, -1, *[1] * (whole.ndim - 2))
         self.grouped = [
             draft.numbers[node]
             for node in region.tensors
@@ -109,12 +112,12 @@ class RegionKernel:
     def launch(self, values: tuple[Any, ...]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The region's results, and all that the kernel has stored."""
         padded, out = self._outs(values[self._template]) if self._has_outs else (None, None)
+        if self._updates:
+            values, out = self._updating(values, out)
         forward = self._operation.forward
         if torch_internals.is_profiling():
             forward = profiled(self.body.name, forward)
         stored = forward(values, out)
-        for argument, place in self._updates:
-            values[argument].data.copy_(stored[place].view(-1))  # torch does not count that write
         if self._stores_its_results:
             return stored if padded is None else [padded], stored
         # After `detach`, autograd takes a result neither for a view nor for a tensor that is saved.
@@ -125,6 +128,16 @@ class RegionKernel:
                 self._as_shown(each, stored[each.place]).detach() for each in self.results
             ], stored
         return [stored[each.place].detach() for each in self.results], stored
+
+    def _updating(
+        self, values: tuple[Any, ...], out: tuple[Tensor | None, ...] | None
+    ) -> tuple[tuple[Any, ...], tuple[Tensor | None, ...]]:
+        """The arguments and ``out`` with which the kernel updates running statistics in place."""
+        given, outs = list(values), list(out or [None] * self._stored)
+        for argument, place in self._updates:
+            # torch does not count this write either, so it goes through `data`.
+            given[argument] = outs[place] = values[argument].data.view(self._of_channels)
+        return tuple(given), tuple(outs)
 
     def _outs(self, template: Tensor) -> tuple[Tensor | None, tuple[Tensor | None, ...] | None]:
         """The padded result if there is one, and the kernel's ``out``."""

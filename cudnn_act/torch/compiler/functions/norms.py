@@ -17,7 +17,7 @@ from cudnn_act import ops
 from cudnn_act.formula.channels import over
 from cudnn_act.formula.gradient import differentiated_as
 from cudnn_act.formula.graph import Value, fma, real, where
-from cudnn_act.formula.reductions import Axes, count
+from cudnn_act.formula.reductions import Axes, count, sampled_mean
 from cudnn_act.ops import rowwise
 from cudnn_act.torch.compiler.functions.entry import Entry, Expansion, Objection, Ref, Saves
 from cudnn_act.torch.compiler.metadata import example, hints, is_always, is_row_major
@@ -74,6 +74,9 @@ def _frozen_norm(
 #: The statements inside norms, which are no functions of torch's.
 PARTS = {
     "rough_mean": Entry(rowwise.rough_mean, Saves.NOTHING, is_statistic=True),
+    "sampled_mean": Entry(
+        lambda x, axes: ops.stop_gradient(sampled_mean(x, axes)), Saves.NOTHING, is_statistic=True
+    ),
     "mean_about": Entry(rowwise.mean_about, Saves.NOTHING, is_statistic=True),
     "variance_about": Entry(rowwise.variance_about, is_statistic=True),
     # A norm's epsilon hides the loss of a variance below 1e-33.
@@ -255,7 +258,10 @@ def _by_channel(
     """
     within = tuple(axis for axis in to.axes if axis not in channels)
     across = tuple(axis for axis in to.axes if axis in channels)
-    rough, missed, spread = _moments(to, "variance_of_many", x, *filter(None, (within, across)))
+    # A batch norm's channel is no row that a kernel could hold, so a whole mean would cost a pass.
+    mean = "sampled_mean" if -example(x).ndim in to.axes else "rough_mean"
+    stages = filter(None, (within, across))
+    rough, missed, spread = _moments(to, "variance_of_many", x, *stages, mean=mean)
     if running:
         news = to.emit("add", rough, missed), to.emit("unbiased", spread, x, to.axes, 1)
         for old, new in zip(running, news, strict=True):
@@ -264,9 +270,14 @@ def _by_channel(
     to.emit("scaled_about", x, rough, gain, to.emit("offset", missed, gain, bias, x, channels))
 
 
-def _moments(to: Expansion, variance: str, x: Node, *stages: Axes) -> tuple[Ref, Ref, Ref]:
-    """The mean as a sum of two values, and the variance by the statement of that name."""
-    rough = to.emit("rough_mean", x, *stages)
+def _moments(
+    to: Expansion, variance: str, x: Node, *stages: Axes, mean: str = "rough_mean"
+) -> tuple[Ref, Ref, Ref]:
+    """The mean as a sum of two values, and the variance. The names are those of their statements.
+
+    The first value need only be near the mean, compared with the spread.
+    """
+    rough = to.emit(mean, x, *stages)
     missed = to.emit("mean_about", x, rough, *stages)
     return rough, missed, to.emit(variance, x, rough, missed, *stages)
 
