@@ -29,7 +29,8 @@ def _join(first: Command, second: Command) -> Command | None:
     (before, layout, *_), (after, line, *_) = first.task, second.task
     kept = [axis for axis, is_summed in enumerate(layout.summed) if not is_summed]
     if (
-        before.is_rowwise
+        first.backend is not second.backend
+        or before.is_rowwise
         or after.is_rowwise
         or line.sums
         or line.shape != tuple(layout.shape[axis] for axis in kept)

@@ -238,6 +238,14 @@ class _Planner:
             if samples := [n for n in ready if self._domains[n].steps]:
                 self._sum_a_sample(samples[0])
                 continue
+            # Collectives that will share a pass with others had better wait for those.
+            waiting = [
+                self._domains[n]
+                for n in pending
+                for blocker in blockers[self._instructions[n].args[0]]
+                if self._domains[blocker] != self._domains[n]
+            ]
+            ready.sort(key=lambda n: self._domains[n] in waiting)
             rows = ((n, row) for n in ready if (row := self._row(n)))
             first, row = next(rows, (ready[0], None))
             op, domain = self._instructions[first].op, self._domains[first]

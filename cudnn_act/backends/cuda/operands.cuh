@@ -120,9 +120,11 @@ template <class O, int V> INLINE void load_shifted(const char* at, u32* w) {
   load_words<O, V>(at - shift, around);
   load_words<O, 4 * MORE / O::size>(at - shift + 4 * WORDS, around + WORDS);
 #pragma unroll
-  for (int step = MORE / 2; step > 0 && 4 * step >= O::size; step /= 2) {
+  for (int step = 2; step > 0; --step) {  // first by whole words
+    const bool moves = 4 * step >= O::size && shift & 4 * step;
 #pragma unroll
-    for (int n = 0; n + step < WORDS + MORE; ++n) around[n] = shift & 4 * step ? around[n + step] : around[n];
+    for (int n = 0; n < WORDS + MORE; ++n)
+      if (n + step < WORDS + MORE) around[n] = moves ? around[n + step] : around[n];
   }
 #pragma unroll
   for (int n = 0; n < WORDS; ++n)

@@ -135,6 +135,27 @@ def test_every_generation_compiles(capability):
     assert image.startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize(
+    "capability", [52, *(pytest.param(n, marks=pytest.mark.slow) for n in (53, 60, 61, 62)), 70]
+)
+def test_the_gpus_that_only_cuda_12_serves_compile_every_skeleton(capability):
+    if not nvrtc.version().startswith("12."):
+        pytest.skip("needs the NVRTC of the cu12 extra")
+    dtype = oracle.HALVES[capability > 60]
+    x, w, odd = np.zeros((64, 768), dtype), np.zeros(768, dtype), np.zeros((4, 20001), dtype)
+    recipes = (
+        ca.quantize._operation.recipe((x, 0.5, 0, "float8_e4m3fn", -1), None, "cuda"),
+        ca.swiglu._operation.recipe((x[:, :64], x[:, :64].T), None, "cuda"),
+        ca.reduce_mean._operation.recipe((x, 0), None, "cuda"),
+        ca.reduce_max._operation.recipe((odd.astype("f8"), -1), None, "cuda"),
+        backward_recipe(ca.rms_norm, x, (x, w, 1e-5, -1), ("x", "weight"), "cuda"),
+    )
+    assert nvrtc.architecture(capability) == f"sm_{capability}"
+    for recipe in recipes:
+        text = BACKEND.source(recipe.commands[0].task)
+        assert nvrtc.compile_source(text, f"sm_{capability}").startswith(b"\x7fELF")
+
+
 def test_float64_the_maths_library_strides_and_cache_hints_compile(monkeypatch):
     monkeypatch.setattr(BACKEND, "tuning", Tuning(block=512, vectors=2, streaming=True))
     everything = ca.fuse(lambda x, y: ca.gelu(ca.atanh(x)) ** ca.round(ca.sqrt(y)) + ca.log1p(y))

@@ -14,6 +14,7 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 #: Those of an H100.
 PROCESSORS, REGISTERS = 132, 1 << 16
 LOCAL_MEMORY, PREFETCH = r"\b(LDL|STL)", r"CCTL.*PF2"
+VOCABULARIES = 6554, 16385, 32000, 50257, 128_256, 151_936, 262_143, 262_144
 #: Each op, its arguments from a matrix and a row, and the names of its weights.
 OPS = {
     "softmax": (ca.softmax, lambda x, w: (x, -1), ()),
@@ -89,23 +90,56 @@ def test_a_kernel_has_two_blocks_on_a_processor_or_prefetches_and_does_not_spill
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_a_vocabulary_takes_one_launch_each_way(name):
-    for width in 6554, 16385, 32000, 50257, 128_256, 151_936, 262_143, 262_144:
+    for width in VOCABULARIES:
         assert len(tasks(name, (64, width))) == len(tasks(name, (64, width), ("x",))) == 1
 
 
-def assert_moves_vectors(task, phases):
+def assert_moves_vectors(task, phases, stores=True):
     """Each phase loads a vector in two aligned halves, and the last stores aligned vectors."""
     kernel, vectors = sass.chosen(task), BACKEND.signature(task).vectors
     assert kernel.count(r"LDG\.E\.128") >= 2 * vectors * phases
-    assert kernel.count(r"STG\.E\.128") == vectors
+    assert kernel.count(r"STG\.E\.128") == vectors * stores
     assert not kernel.count(LOCAL_MEMORY)
 
 
 @pytest.mark.usefixtures("_tools")
-@pytest.mark.parametrize("width", [6555, 50257])
+@pytest.mark.parametrize("width", [pytest.param(6555, marks=pytest.mark.slow), 50257])
 def test_a_softmax_of_odd_width_has_vector_accesses(width):
     for wrt in (), ("x",):
         assert_moves_vectors(*tasks("softmax", (64, width), wrt), phases=3)
+
+
+def loss_tasks(rows, width, reduction):
+    """Those of a cross entropy, and those of its gradient."""
+    op, labels = ca.cross_entropy, np.zeros(rows, "i8")
+    args = np.empty((rows, width), BF16), labels, -100, reduction, 0.1, -1
+    dy = np.ones(rows if reduction == "none" else (), "f4")
+    both = (
+        op._operation.recipe(args, None, "cuda"),
+        backward_recipe(op, dy, args, ("logits",), "cuda"),
+    )
+    return [[each.task for each in recipe.commands] for recipe in both]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_cross_entropy_takes_at_most_two_launches_each_way(reduction):
+    for width in VOCABULARIES:
+        assert max(map(len, loss_tasks(8192, width, reduction))) <= 2, width
+
+
+@pytest.mark.usefixtures("_tools")
+def test_a_cross_entropy_of_odd_width_has_vector_accesses():
+    (forward, _), (_, backward) = loss_tasks(8192, 50257, "mean")
+    assert_moves_vectors(forward, phases=2, stores=False)
+    assert_moves_vectors(backward, phases=3)
+
+
+@pytest.mark.memcheck
+def test_a_cross_entropy_of_odd_width_has_the_cpus_bits(cuda):
+    x, labels = normal((8, 20001), BF16), np.array([0, 1, 7, 8, 16384, 19999, 20000, -100])
+    assert_same_bits(cuda.run(ca.cross_entropy, x, labels), ca.cross_entropy(x, labels))
+    args = np.ones((), "f4"), x, labels
+    assert_same_bits(cuda.run(ca.cross_entropy.backward, *args), ca.cross_entropy.backward(*args))
 
 
 @pytest.mark.simulated
@@ -133,6 +167,7 @@ def test_a_slice_of_the_columns_of_odd_rows_is_loaded_in_vectors():
     vectors = kernel.in_flight + 1  # in its main loop, and in that for what is left over
     assert kernel.count(r"LDG\.E\.128") == (2 + 3) * vectors
     assert kernel.count(r"STG\.E\.128") == vectors
+    assert not kernel.count(LOCAL_MEMORY)
 
 
 @pytest.mark.memcheck

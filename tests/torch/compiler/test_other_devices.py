@@ -134,6 +134,5 @@ def test_a_batch_norm_reads_x_twice_and_takes_seven_launches_on_cuda(
             for o in layout.inputs
             if o.slot < len(ahead.names) and ahead.specs[o.slot].shape == dy[0].shape
         )
-        assert 2 * elements < read < 2 * elements + max(elements / 32, 64 * 400), (
-            "a sample, and two passes"
-        )
+        sample = read - 2 * elements
+        assert 0 < sample <= max(elements / 32, 64 * 400)

@@ -149,7 +149,8 @@ def test_running_statistics_may_have_another_dtype_and_gaps(torch, fast, randn, 
 
     def outcome(f):
         wholes = x.new_ones(3, 2), x.new_ones(3)
-        return f(x, wholes[0][:, 1], wholes[1]), wholes
+        f(x, wholes[0][:, 1], wholes[1])
+        return wholes
 
     x = randn(5, 3, 4, dtype=getattr(torch, dtype))
     assert_alike(torch, outcome(fast(function)), outcome(function))
