@@ -105,7 +105,10 @@ class _Installer:
         own = None if own is type(module).forward else own
         if trunk and not tails.find(decorators.layers(own or type(module).forward)[-1], trunk):
             return
-        key = own, trunk, blocks.structure_of(module)
+        # Dynamo fixes floats, such as each block's rate of stochastic depth. Blocks that differ in
+        # one can share no graph, so they do not share the limit on graphs either.
+        floats = (v for each in module.modules() for v in vars(each).values() if type(v) is float)
+        key = own, trunk, blocks.structure_of(module), *floats
         if key not in self._forwards:
             self._forwards[key] = self._forward(type(module), own, trunk)
         # As a method, it goes to a deep copy bound to that copy, and is pickled as the class's own.
@@ -136,6 +139,7 @@ class _Installer:
                 function = compiled(function)
             return function(self, *args, **kwargs)
 
+        compiled(own or cls.forward)  # which loads Dynamo now, and not in the first step
         _INSTALLED[forward] = self._options, own
         return forward
 
