@@ -8,6 +8,7 @@ Each of our kernels counts by itself, and our batch norm takes about a dozen, mo
 import collections
 import ctypes
 import gc
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
 
 from benchmarks.models import Program
 from cudnn_act.calls import operation
@@ -56,17 +58,19 @@ def memory(loss: Callable[[], Tensor], model: torch.nn.Module) -> dict[str, int]
     value = loss()
     held = allocated(device) - before
     del value
+    return {"held": held, "peak": peak(lambda: loss().backward(), device)}
+
+
+def peak(step: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that ``step`` has allocated at any time, by torch's allocator."""
     with torch.profiler.profile(profile_memory=True) as profile:
-        loss().backward()
+        step()
     events = profile.profiler.kineto_results.events()
     own = [
         e for e in events if e.name() == "[memory]" and e.device_type().name == device.type.upper()
     ]
-    total = peak = 0
-    for event in sorted(own, key=lambda event: event.start_ns()):
-        total += event.nbytes()
-        peak = max(peak, total)
-    return {"held": held, "peak": peak}
+    sizes = (event.nbytes() for event in sorted(own, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(sizes, initial=0))
 
 
 class Traffic(TorchDispatchMode):
@@ -76,7 +80,8 @@ class Traffic(TorchDispatchMode):
         super().__init__()
         self.bytes: collections.Counter[str] = collections.Counter()
         self.launches: collections.Counter[str] = collections.Counter()
-        self.products = 0
+        #: The calls of products, and the arithmetic of those that torch has a formula for.
+        self.products = self.flops = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -87,6 +92,8 @@ class Traffic(TorchDispatchMode):
         name = op.overloadpacket.__name__
         if _PRODUCTS.search(name):
             self.products += 1
+            if formula := flop_registry.get(op.overloadpacket):
+                self.flops += formula(*args, **(kwargs or {}), out_val=result)
         elif not (op.is_view or _IDLE.search(name)):
             read = args[1:] if name in ("copy_", "fill_", "bernoulli_") else args
             read = () if name.endswith("_like") or name.startswith("new_") else read
@@ -131,18 +138,12 @@ def _distinct_bytes(tensor: Tensor) -> int:
     return math.prod(sizes) * tensor.itemsize
 
 
-def measure(
-    program: Program, forward: Callable[..., Any], *, counts: bool = True
-) -> dict[str, int]:
+def measure(program: Program, *, counts: bool = True) -> dict[str, int]:
     """One training step under bfloat16 autocast. Only eager code's traffic can be counted."""
-
-    def loss() -> Tensor:
-        return program.run(forward).sum()
-
-    found = memory(loss, program.model)
+    found = memory(program.loss, program.model)
     if counts:
         program.model.zero_grad()
-        traffic = Traffic().of(lambda: loss().backward())
+        traffic = Traffic().of(lambda: program.loss().backward())
         found |= {"bytes": traffic.bytes.total(), "launches": traffic.launches.total()}
-        found["products"] = traffic.products
+        found["flops"] = traffic.flops
     return found

@@ -1,6 +1,5 @@
-"""The models whose training steps are measured. All have random weights."""
+"""The models whose training steps are measured, with their losses. All have random weights."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,54 +11,34 @@ from torch.nn import functional
 
 class Program(NamedTuple):
     model: nn.Module
-    inputs: tuple[Tensor, ...]
+    inputs: dict[str, Tensor]
 
-    def run(self, forward: Callable[..., Any], *, autocast: bool = True) -> Tensor:
-        """``forward`` is the model, or a compiled form of it."""
-        with torch.autocast(self.inputs[0].device.type, torch.bfloat16, autocast):
-            output = forward(*self.inputs)
-        return output if isinstance(output, Tensor) else output.last_hidden_state
-
-
-def _language(kind: str, batch: int, **options: Any) -> Program:
-    config = getattr(transformers, f"{kind}Config")(vocab_size=1000, use_cache=False, **options)
-    return Program(
-        getattr(transformers, f"{kind}Model")(config), (torch.randint(1000, (batch, 256)),)
-    )
+    def loss(self, *, autocast: bool = True) -> Tensor:
+        device = next(iter(self.inputs.values())).device
+        with torch.autocast(device.type, torch.bfloat16, autocast):
+            output = self.model(**self.inputs)
+        return output if isinstance(output, Tensor) else output.loss
 
 
-def _vision(kind: str, batch: int, **options: Any) -> Program:
-    model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**options))
-    order = torch.channels_last
+def _language(name: str, batch: int, **options: Any) -> Program:
+    """The vocabulary gives the loss about the share of memory that it has in SmolLM2."""
+    kind, tokens = getattr(transformers, name), torch.randint(2048, (batch, 256))
+    model = kind(kind.config_class(vocab_size=2048, use_cache=False, **options))
+    return Program(model, {"input_ids": tokens, "labels": tokens})
+
+
+def _vision(name: str, batch: int, **options: Any) -> Program:
+    kind, order = getattr(transformers, f"{name}ForImageClassification"), torch.channels_last
+    model = kind(kind.config_class(num_labels=1000, **options)).to(memory_format=order)
     images = torch.randn(batch, 3, 160, 160).to(memory_format=order)
-    return Program(model.to(memory_format=order), (images,))
-
-
-class LoRA(nn.Module):
-    """A frozen linear layer with a trained update of low rank, computed as PEFT does."""
-
-    def __init__(self, base: nn.Linear, rank: int = 16) -> None:
-        super().__init__()
-        self.base, self.scaling = base, 2.0
-        self.down = nn.Linear(base.in_features, rank, bias=False)
-        self.up = nn.Linear(rank, base.out_features, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        result = self.base(x)
-        update = self.up(self.down(x.to(self.down.weight.dtype))) * self.scaling
-        return (result + update).to(result.dtype)
-
-
-def _with_lora(program: Program) -> Program:
-    for parent in list(program.model.requires_grad_(False).modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, LoRA(child))
-    return program
+    return Program(model, {"pixel_values": images, "labels": torch.randint(1000, (batch,))})
 
 
 class DiffusionBlock(nn.Module):
-    """A U-Net's residual block with group norms, and then a transformer block with AdaLN."""
+    """A U-Net's residual block with group norms, and then a transformer block with AdaLN.
+
+    It gives its loss, as a prediction of ``noise``.
+    """
 
     def __init__(self, width: int = 256, heads: int = 4) -> None:
         super().__init__()
@@ -73,7 +52,7 @@ class DiffusionBlock(nn.Module):
             nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, noise: Tensor) -> Tensor:
         time = functional.silu(time)
         h = self.convolutions[0](functional.silu(self.norms[0](x)))
         h = h + self.time(time)[:, :, None, None]
@@ -86,19 +65,26 @@ class DiffusionBlock(nn.Module):
         h = functional.scaled_dot_product_attention(*heads.unbind()).transpose(1, 2).flatten(2)
         x = x + gate[:, None] * self.out(h)
         h = self.norm(x) * (1 + mlp_scale[:, None]) + mlp_shift[:, None]
-        return x + mlp_gate[:, None] * self.mlp(h)
+        x = x + mlp_gate[:, None] * self.mlp(h)
+        return functional.mse_loss(x.float(), noise)
 
 
 _STACK = {"hidden_size": 256, "num_hidden_layers": 3}
-_llama = functools.partial(
-    _language, "Llama", **_STACK, num_attention_heads=4, intermediate_size=896
-)
 
 #: Each takes the size of the batch.
 BUILDERS: dict[str, Callable[[int], Program]] = {
-    "Llama": _llama,
+    "Llama": lambda batch: _language(
+        "LlamaForCausalLM", batch, **_STACK, num_attention_heads=4, intermediate_size=896
+    ),
     "GPT-2": lambda batch: _language(
-        "GPT2", batch, n_embd=256, n_layer=3, n_head=4, attn_pdrop=0, bos_token_id=0, eos_token_id=0
+        "GPT2LMHeadModel",
+        batch,
+        n_embd=256,
+        n_layer=3,
+        n_head=4,
+        attn_pdrop=0,
+        bos_token_id=0,
+        eos_token_id=0,
     ),
     "ViT": lambda batch: _vision(
         "ViT",
@@ -111,12 +97,16 @@ BUILDERS: dict[str, Callable[[int], Program]] = {
     ),
     "ResNet": lambda batch: _vision("ResNet", batch, depths=[2, 2, 1, 1]),
     "MobileNetV2": lambda batch: _vision("MobileNetV2", batch),
-    "Llama with LoRA": lambda batch: _with_lora(_llama(batch)),
     "Diffusion block": lambda batch: Program(
-        DiffusionBlock(), (torch.randn(batch, 256, 16, 16), torch.randn(batch, 256))
+        DiffusionBlock(),
+        {
+            "x": torch.randn(batch, 256, 16, 16),
+            "time": torch.randn(batch, 256),
+            "noise": torch.randn(batch, 256, 256),
+        },
     ),
     "Mamba2": lambda batch: _language(
-        "Mamba2",
+        "Mamba2ForCausalLM",
         batch,
         **_STACK,
         num_heads=8,
@@ -131,4 +121,6 @@ BUILDERS: dict[str, Callable[[int], Program]] = {
 def build(name: str, batch: int = 8, device: str = "cpu") -> Program:
     torch.manual_seed(0)
     model, inputs = BUILDERS[name](batch)
-    return Program(model.train().to(device), tuple(each.to(device) for each in inputs))
+    return Program(
+        model.train().to(device), {name: each.to(device) for name, each in inputs.items()}
+    )

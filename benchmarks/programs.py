@@ -5,13 +5,9 @@ The models are transformers' own, with random weights. Each contender has its ow
 
 import copy
 import functools
-import os
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +15,7 @@ import transformers
 
 import cudnn_act.torch as cat
 from benchmarks import footprint, models
-from benchmarks.timing import race
+from benchmarks.timing import in_a_new_process, race
 from examples import physics_informed
 
 Row = dict[str, Any]
@@ -67,9 +63,9 @@ def infer(model: Any, given: torch.Tensor) -> torch.Tensor:
     return model(given).last_hidden_state
 
 
-def train(program: models.Program, forward: Callable[..., Any], *, autocast: bool = False) -> None:
+def train(program: models.Program, *, autocast: bool = False) -> None:
     program.model.zero_grad()
-    program.run(forward, autocast=autocast).sin().sum().backward()
+    program.loss(autocast=autocast).backward()
 
 
 @torch.no_grad()
@@ -95,35 +91,34 @@ def inference() -> Iterator[Row]:
         yield {"model": name, "seconds": compare(infer, variants(model, *BACKENDS), given, 31)}
 
 
-def _trainers(name: str, batch: int = 8) -> tuple[models.Program, dict[str, Any]]:
+def _trainer(name: str, who: str) -> models.Program:
+    program = models.build(name)
+    if who == "ours":
+        cat.optimize(program.model)
+    elif who == "Inductor":
+        program.model.compile()
+    return program
+
+
+def _trainers(name: str) -> dict[str, models.Program]:
     torch.compiler.reset()
-    program = models.build(name, batch)
-    compiled = {who: torch.compile(program.model, backend=b) for who, b in BACKENDS.items()}
-    return program, {"eager": program.model, **compiled}
+    return {who: _trainer(name, who) for who in ("eager", *BACKENDS)}
 
 
 def training() -> Iterator[Row]:
     for name in models.BUILDERS:
-        casts = "LoRA" in name  # a CPU without bfloat16 instructions takes a second for each row
-        program, forwards = _trainers(name, 1 if casts else 8)
-        step = functools.partial(train, program, autocast=casts)
-        steps = {who: functools.partial(step, forward) for who, forward in forwards.items()}
-        yield {"model": name, "seconds": race(steps, 9 if casts else 41)}
+        steps = {who: functools.partial(train, each) for who, each in _trainers(name).items()}
+        yield {"model": name, "seconds": race(steps, 21)}
 
 
 def footprints() -> Iterator[Row]:
-    """The bytes and launches of a training step under bfloat16 autocast; see `footprint.py`.
-
-    Of what GPT-2 still moves with our backend, a fifth is torch's dropout, and a sixth is the
-    gradients of biases and the casts of weights.
-    """
+    """The bytes and launches of a training step under bfloat16 autocast; see `footprint.py`."""
     for name in models.BUILDERS:
-        program, forwards = _trainers(name)
         found = {
-            who: footprint.measure(program, forward, counts=who != "Inductor")
-            for who, forward in forwards.items()
+            who: footprint.measure(program, counts=who != "Inductor")
+            for who, program in _trainers(name).items()
         }
-        assert found["ours"]["products"] == found["eager"]["products"], f"{name} repeats a product"
+        assert found["ours"]["flops"] == found["eager"]["flops"], f"{name} repeats a product"
         yield {"model": name, "footprint": found}
 
 
@@ -192,7 +187,7 @@ def converted() -> Iterator[Row]:
     for name in ("MobileNetV2", "ViT", "GPT-2"):
         program = models.build(name)
         cases[f"{name}, training"] = (
-            lambda m, p: train(p._replace(model=m), m),
+            lambda m, p: train(p._replace(model=m)),
             program.model,
             program,
         )
@@ -206,29 +201,19 @@ def first_call() -> Iterator[Row]:
         yield {"model": name, "seconds": {who: first_seconds(name, who) for who in BACKENDS}}
 
 
-def first_seconds(program: str, who: str) -> float:
-    """The time of a first call, in a new process whose caches are empty."""
-    with tempfile.TemporaryDirectory() as folder:
-        caches = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "CUDNN_ACT_CACHE_DIR")
-        printed = subprocess.check_output(
-            [sys.executable, "-m", __name__, program, who],
-            env=os.environ | dict.fromkeys(caches, folder),
-            cwd=Path(__file__).parent.parent,
-        )
-    return float(printed)
-
-
+#: The time of a first call, given the program and who runs it.
+first_seconds = functools.partial(in_a_new_process, __name__)
 SECTIONS = (inference, training, footprints, decoding, physics, converted, first_call)
 
 if __name__ == "__main__":
     program, who = sys.argv[1:]
     built = build(program) if program in MODELS else None
-    trained = models.build(program.partition(",")[0]) if program in FIRST_STEPS else None
+    trained = _trainer(program.partition(",")[0], who) if program in FIRST_STEPS else None
     start = time.perf_counter()
     if built:
         infer(torch.compile(built[0], backend=BACKENDS[who]), built[1])
     elif trained:
-        train(trained, torch.compile(trained.model, backend=BACKENDS[who]))
+        train(trained)
     else:
         physics_step(program, who)()
     print(time.perf_counter() - start)

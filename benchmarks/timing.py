@@ -1,7 +1,12 @@
 """Timing several contenders against each other."""
 
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +15,14 @@ import numpy as np
 FLOOR = 0.05
 
 
-def race(contenders, rounds=7, seconds=0.01):
-    """Median seconds per call, by name. Rounds are shuffled, so that drift hits all alike."""
+def race(contenders, rounds=7, seconds=0.01, *, is_warm=False):
+    """Median seconds per call, by name. Rounds are shuffled, so that drift hits all alike.
+
+    ``is_warm`` says that each has run already, and takes long enough to be timed in one call.
+    """
     contenders = {name: run for name, run in contenders.items() if run is not None}
-    repeats = {}
-    for name, run in contenders.items():
+    repeats = dict.fromkeys(contenders, 1)
+    for name, run in () if is_warm else contenders.items():
         run(), run()  # the first call compiles a kernel, and the second is written down for replay
         repeats[name] = max(1, int(seconds / _per_call(run, 1)))
     times = {name: [] for name in contenders}
@@ -33,6 +41,18 @@ def _per_call(run, repeats):
     for _ in range(repeats):
         run()
     return (time.perf_counter() - start) / repeats
+
+
+def in_a_new_process(module: str, *arguments: str) -> float:
+    """The number that a module prints when it is run with empty caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "CUDNN_ACT_CACHE_DIR")
+        printed = subprocess.check_output(
+            [sys.executable, "-m", module, *arguments],
+            env=os.environ | dict.fromkeys(caches, folder),
+            cwd=Path(__file__).parent.parent,
+        )
+    return float(printed)
 
 
 def random(shape, dtype=np.float32, seed=0):

@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 
 import cudnn_act as ca
-from benchmarks import calls, cpu, formulas, fusions, programs, rows, threads, workloads
+from benchmarks import calls, cpu, finetuning, formulas, fusions, programs, rows, threads, workloads
 from cudnn_act.cli import info
 from tools import bench_page, bench_plots
 from tools.documents import DOCS
@@ -18,7 +18,7 @@ def machine():
     with open("/proc/cpuinfo") as file:
         model = next((line.split(":")[1].strip() for line in file if "model name" in line), "")
     versions = info.versions()
-    for peer in ("onnxruntime", "openvino", "jax", "transformers"):
+    for peer in ("onnxruntime", "openvino", "jax", "transformers", "peft"):
         versions[peer] = importlib.metadata.version(peer)
     yield {"processor": model, "cpu": info.backends()["cpu"], "versions": versions}
 
@@ -56,7 +56,7 @@ def opencl():
 
 
 def main():
-    modules = (programs, calls, cpu, formulas, rows, threads)
+    modules = (finetuning, programs, calls, cpu, formulas, rows, threads)
     listed = [machine, *(section for module in modules for section in module.SECTIONS)]
     listed += [machine_code, gpu_call_path, onnx_graph, opencl]
     sections = {section.__name__: section for section in listed}

@@ -116,6 +116,27 @@ def training(record):
     return table(header, [*rows, ["Geometric mean", "", *means, ""]])
 
 
+def finetuning(record):
+    def cells(row):
+        peaks = row["peak"]
+        yield from (row["recipe"], f"{peaks['eager'] / 1e6:.0f}")
+        yield from (f"{peaks[who] / peaks['eager']:.2f}" for who in ("ours", "Inductor"))
+        yield from against(row, "eager", "Inductor") if "seconds" in row else ("", "")
+
+    header = ["Recipe", "Eager mode's peak, MB", "Our share of that", "Inductor's"]
+    header += ["Speed against eager mode", "Against Inductor"]
+    return table(header, [list(cells(row)) for row in record["finetuning"]])
+
+
+def first_steps(record):
+    (row,) = record["first_steps"]
+    eager, ours, theirs = (row["seconds"][who] for who in ("eager", "ours", "Inductor"))
+    return (
+        f"The first step takes {ours:.1f} s longer than a later one after `optimize`, {theirs:.1f} s "
+        f"longer with Inductor block by block, and {eager:.1f} s longer in eager mode."
+    )
+
+
 def physics(record):
     rows = [
         [
@@ -209,13 +230,14 @@ def machine_code(record):
 
 def machine(record):
     (row,) = record["machine"]
-    shown = ("python", "numpy", "llvmlite", "torch", "transformers")
+    shown = ("python", "numpy", "llvmlite", "torch", "transformers", "peft")
     shown += ("onnxruntime", "openvino", "jax")
     versions = ", ".join(f"{name} {row['versions'][name]}" for name in shown)
     return f"{row['processor']} ({row['cpu'].removeprefix('works: ')}); {versions}."
 
 
 def write(record):
-    sections = [machine, inference, footprints, training, physics, jax_nn, norms, activations]
+    sections = [machine, finetuning, first_steps, inference, footprints, training, physics, jax_nn]
+    sections += [norms, activations]
     for section in (*sections, call_cost, summaries, machine_code):
         replace_section("benchmarks.md", section.__name__, section(record))

@@ -1,12 +1,13 @@
 """The plots of docs/benchmarks.md."""
 
+import itertools
 import statistics
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from benchmarks.cpu import PEERS
-from tools.bench_page import FOOTPRINT, groups
+from tools.bench_page import groups
 from tools.documents import DOCS
 
 Record = dict[str, list[dict[str, Any]]]
@@ -37,20 +38,18 @@ def programs(record: Record) -> Figure:
     return figure
 
 
-def memory(record: Record) -> Figure:
-    rows = record["footprints"]
-    figure = Figure(figsize=(10, 4.5), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for panel, what in zip(panels, ("held", "peak"), strict=True):
-        for who, (label, shift) in _BARS.items():
-            shares = [r["footprint"][who][what] / r["footprint"]["eager"][what] for r in rows]
-            bars = panel.barh([n + shift for n in range(len(rows))], shares, 0.4, label=label)
-            panel.bar_label(bars, fmt="%.2f", padding=3)
-        panel.axvline(1, color="gray", lw=1)
-        panel.set(title=FOOTPRINT[what], xlabel="Memory, as a share of eager mode's", xlim=(0, 1.2))
-    panels[0].set_yticks(range(len(rows)), [row["model"] for row in rows])
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+def finetuning(record: Record) -> Figure:
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    panel = figure.subplots()
+    colours = {"optimize": "C0", "Inductor": "C1"}
+    for row, marker in zip(record["pretrained"], itertools.cycle("osD^"), strict=False):
+        colour = colours.get(row["way"].split()[0], "gray")
+        point = row["time"], row["peak"] / 1e6
+        label = f"{row['way']}: {point[1]:,.0f} MB, {point[0]:.1f} s"
+        panel.plot(*point, marker, color=colour, markersize=9, label=label)
+    panel.set(xlabel="Seconds for a step", ylabel="Peak memory of a step, MB", ylim=0)
+    panel.grid(alpha=0.3)
+    panel.legend(loc="upper right")
     return figure
 
 
@@ -74,5 +73,5 @@ def activations(record: Record) -> Figure:
 
 def write(record: Record) -> None:
     programs(record).savefig(DOCS / "programs.png", dpi=80)
-    memory(record).savefig(DOCS / "memory.png", dpi=80)
+    finetuning(record).savefig(DOCS / "memory.png", dpi=80)
     activations(record).savefig(DOCS / "benchmarks.png", dpi=80)

@@ -86,7 +86,7 @@ def models() -> Iterator[tuple[str, str]]:
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if op.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+            if op.overloadpacket.__name__ in ("mm", "addmm", "bmm") and not kwargs:
                 return args[-1].new_ones(*args[-2].shape[:-1], args[-1].shape[-1])
             return super().__torch_dispatch__(op, types, args, kwargs)
 
@@ -106,13 +106,13 @@ def models() -> Iterator[tuple[str, str]]:
         torch.compiler.reset()
         lines.clear()
         program = build(name, 2)
-        forward = torch.compile(program.model.train(trains), backend="cudnn_act")
+        program.model.train(trains).compile(backend="cudnn_act")
         with WithoutProducts() as traffic, footprint.observing_calls(running):
             with (
                 torch.set_grad_enabled(trains),
                 torch.autograd.graph.saved_tensors_hooks(saving, lambda tensor: tensor),
             ):
-                loss = program.run(forward).sum()
+                loss = program.loss()
             if trains:
                 loss.backward()
         lines.append(f"torch's launches {sorted(traffic.launches.items())}")

@@ -152,10 +152,7 @@ def footprints(bench: Bench) -> Iterator[Row]:
 
     for name in bench.models:
         torch.compiler.reset()
-        program = models.build(name, bench.batch, bench.torch_device)
-        forwards = {
-            "eager": program.model,
-            "ours": torch.compile(program.model, backend=cat.backend),
-        }
-        found = {who: footprint.measure(program, forward) for who, forward in forwards.items()}
+        eager, ours = (models.build(name, bench.batch, bench.torch_device) for _ in range(2))
+        cat.optimize(ours.model)
+        found = {"eager": footprint.measure(eager), "ours": footprint.measure(ours)}
         yield {"op": name, "footprint": found}

@@ -31,6 +31,17 @@ def test_the_physics_informed_network_learns_alike_in_all_three_ways(twins, need
     assert eager[-1] < eager[0] / 2
 
 
+def test_the_potential_learns_forces_as_in_eager_mode_and_holds_less(twins, usual, need):
+    example, losses, held = need("examples.potential"), [], []
+    for _, model in example.contenders():
+        with twins.report() as report:
+            losses.append(list(example.train(model, steps=12, clusters=16)))
+        held.append(report.held)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+    assert losses[0][-1] < losses[0][0] / 2
+    assert held[1] < 0.9 * held[0]
+
+
 @pytest.fixture
 def finetune(twins, need, download):
     files = "config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"

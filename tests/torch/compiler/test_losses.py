@@ -50,9 +50,7 @@ def spellings(torch):
 def finishes(torch):
     return {
         "plain": lambda z: z,
-        "soft cap": lambda z: (
-            (z / 3.75).tanh() * 3.75
-        ),  # an eighth of the usual 30, so that it bites
+        "soft cap": lambda z: (z / 3.3).tanh() * 3.3,
         "scale": lambda z: 0.25 * z.contiguous(),
         "widened": lambda z: z.to(torch.promote_types(z.dtype, torch.float32)),
     }
@@ -111,10 +109,13 @@ def test_gradients_are_as_close_to_float64_as_eager_modes(
 
     exact, eager, ours = run(function, "float64"), run(function, dtype), run(fast(function), dtype)
     assert is_sliced(caplog)
-    for found, theirs, want in zip(ours, eager, exact, strict=True):
+    unit = torch.finfo(torch.bfloat16 if dtype == "autocast" else eager[2].dtype).eps
+    # The loss is one number, which eager mode can get right by luck. Our tanh differs from torch's
+    # in the last bit. The input's gradient adds the slices' products, which rounds once more.
+    for found, theirs, want, more in zip(ours, eager, exact, (1, 1 / 4, 1 / 4, 0, 0), strict=True):
         assert (found.dtype, found.stride()) == (theirs.dtype, theirs.stride())
-        floor = (want.numel() == 1) * 2**-8 + 2**-22  # one number can be close by luck
-        assert (found - want).norm() <= 1.2 * (theirs - want).norm() + floor * want.norm()
+        bound = torch.hypot(1.2 * (theirs - want).norm(), more * unit * want.norm())
+        assert (found - want).norm() <= bound
 
 
 @pytest.mark.parametrize("finish", ["plain", "soft cap"])

@@ -27,6 +27,8 @@ VALUES = [
     *("{a}.t()", "{a}.reshape(-1).view({a}.shape)", "{a}.contiguous()", "{a}[:]", "{a}.clone()"),
     *("{a}.double()", "F.pad({a}, (0, 0))", "F.pad({a} * 2, (1, 0, 0, 1))[1:, :-1]"),
     *("F.dropout({a}, 0.5)", "F.dropout({a}.sin(), 0.25) * {b}", "F.dropout({a}, 0.5, False)"),
+    "F.cross_entropy(F.linear({a}, {b}.sin()), torch.arange({n}), reduction='none') * {b}.cos()",
+    "F.cross_entropy({a}[None], torch.arange({n})[None] // 2, label_smoothing=0.1) - {b}",
     # Real tensors get other strides from these than the compiler's fake ones do.
     "F.batch_norm({a}[None], {b}[0].detach() * 0, {b}[1].detach().exp())[0]",
     *("{a}.masked_fill({b} > 0.25, 0.5)", "F.logsigmoid({a})"),

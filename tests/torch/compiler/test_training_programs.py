@@ -1,8 +1,9 @@
 """Random training programs in 16 and 32 bits, through the backend, in eager mode and in float64.
 
-They have values that feed both an exact op and arithmetic, and extreme scales. Each has several
-losses with a backward call of their own, and its parameters and its input buffer are rewritten
-before those. Every statement is continuous, so that a last bit cannot make a large error.
+They have values that feed both an exact op and arithmetic, extreme scales, dropout and cross
+entropy. Each has several losses with a backward call of their own, and its parameters and its input
+buffer are rewritten before those. Every statement is continuous, so that a last bit cannot make a
+large error.
 """
 
 from typing import NamedTuple
@@ -22,6 +23,8 @@ SMOOTH = [
     *("({a} * 1.1).sin()", "F.gelu(F.layer_norm({a}, [N], w, bias, 0.5))", "{a}.softmax(-1) * N"),
     *("F.rms_norm({a}, [N], w, 0.5)", "{a} @ {b}.tanh() / 6", "{a}.tanh() - (buffer * 2 - 1)"),
     "F.batch_norm({a}, None, None, w, bias, True, eps=0.5).tanh()",
+    *("F.dropout({a}.sin(), 0.25)", "{a} @ {b}.cos() / 6 + F.dropout({a}, 0.1) @ {b}.sin() / 6"),
+    "F.cross_entropy({a} * 2, labels, reduction='none', label_smoothing=0.1) + {b}.tanh()",
     "F.linear({a}.tanh().expand(2, N, N), {b}.cos()).mean(0) / 6",
 ]
 #: Each is NaN somewhere if one of its ops sees `y` rounded and another does not.
@@ -39,6 +42,10 @@ EXTREME = [
     "F.group_norm(({a} * {s})[None], 4, eps={s} * {s})[0].sin()",
     "({a} * ({s} * 1e3)).var(0, keepdim=True) / ({s} * 1e3) / ({s} * 1e3) + {b}",
 ]
+ENDS = [
+    *("{a}.tanh()", "{a}.tanh() @ {head}"),
+    "F.cross_entropy(F.linear({a}.tanh(), {head}.repeat(5, 1)).float(), labels, reduction='none')",
+]
 BACK = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5])
 
 
@@ -47,8 +54,8 @@ class Case(NamedTuple):
     has_autocast: bool
     #: Each has its text, how far back its two operands are, and its scale.
     statements: list[tuple[str, int, int, float]]
-    #: How far back the operand of each loss is, and whether a product follows it.
-    losses: list[tuple[int, bool]]
+    #: How far back the operand of each loss is, and which of `ENDS` follows it.
+    losses: list[tuple[int, str]]
     #: Whether `w` is rewritten too. Then only the last products' weights have a gradient left.
     rewrites_w: bool
 
@@ -61,20 +68,20 @@ class Case(NamedTuple):
             scale = 0.01 if self.dtype == "float16" else scale  # noqa: PLW2901
             lines.append(f"{names[-1]} = {text.format(a=a, b=b, s=scale)}")
         ends = [
-            f"{names[-1 - (back + n) % len(names)]}.tanh(){f' @ heads[{n}]' * has_head}"
-            for n, (back, has_head) in enumerate(self.losses)
+            end.format(a=names[-1 - (back + n) % len(names)], head=f"heads[{n}]")
+            for n, (back, end) in enumerate(self.losses)
         ]
-        head = "def program(u, v, buffer, w, bias, heads):"
+        head = "def program(u, v, buffer, w, bias, heads, labels):"
         return "\n    ".join([head, *lines, f"return {', '.join(ends)},"])
 
 
-TEXTS = st.sampled_from([SMOOTH] * 3 + [SHARP, EXTREME]).flatmap(st.sampled_from)
+TEXTS = st.sampled_from([SMOOTH, SHARP, EXTREME, SMOOTH, SMOOTH]).flatmap(st.sampled_from)
 CASES = st.builds(
     Case,
     st.sampled_from(["bfloat16", "float16", "float32"]),
     st.booleans(),
     st.lists(st.tuples(TEXTS, BACK, BACK, st.sampled_from([1e15, 1e-13])), min_size=3, max_size=7),
-    st.lists(st.tuples(BACK, st.booleans()), min_size=1, max_size=3),
+    st.lists(st.tuples(BACK, st.sampled_from(ENDS)), min_size=1, max_size=3),
     st.sampled_from([False, False, True]),
 )
 
@@ -90,15 +97,17 @@ def outcome(torch, program, case, dtype, retains):
     buffer, dy = draw(SIDE, SIDE), draw(SIDE, SIDE)
     w, bias = (torch.nn.Parameter(draw(SIDE)) for _ in range(2))
     heads = [torch.nn.Parameter(draw(SIDE, SIDE)) for _ in case.losses]
+    labels = torch.randint(SIDE, (SIDE,)).index_fill(0, torch.tensor([3, 4]), -100)
     with torch.autocast("cpu", torch.bfloat16, case.has_autocast and dtype is torch.float32):
-        results = program(u, v, buffer, w, bias, heads)
+        results = program(u, v, buffer, w, bias, heads, labels)
     for each in buffer, bias, *[w] * case.rewrites_w:
         each.data.mul_(-2)
     found, wanted = list(results), heads if case.rewrites_w else [u, v, w, bias, *heads]
     for result in results:
         if result.requires_grad:
+            seed = dy if result.ndim == 2 else dy[0]
             found += torch.autograd.grad(
-                result, wanted, dy.to(result.dtype), retain_graph=retains, allow_unused=True
+                result, wanted, seed.to(result.dtype), retain_graph=retains, allow_unused=True
             )
     return [each if each is None else each.detach().double() for each in found]
 
@@ -138,6 +147,8 @@ def test_no_error_is_much_larger_than_eager_modes(torch, fast, caplog, examples)
     check()
     assert len(fused(caplog)) > examples
     assert "recomputed" in caplog.text
+    for kind in "dropout", "cross_entropy", "in slices":
+        assert any(kind in message for message in fused(caplog))
     for dtype in "bfloat16", "float16", "float32":
         texts = {each[0] for c, _ in compared if c.dtype == dtype for each in c.statements}
         assert texts.intersection(SHARP)
