@@ -16,7 +16,7 @@ from cudnn_act.devices.base import HOST
 from cudnn_act.formula.graph import Value, is_numpy_float
 from cudnn_act.formula.reductions import MOST_AXES, Axes, AxisTuple
 from cudnn_act.support.caches import Memo
-from cudnn_act.support.dtypes import DType, UnsupportedDTypeError, is_dtype, name_of
+from cudnn_act.support.dtypes import BY_NAME, DType, UnsupportedDTypeError, is_dtype, name_of
 from cudnn_act.support.sizes import Shape
 
 #: All that planning may know of an argument. None stands for a number, or for an absent array.
@@ -26,7 +26,6 @@ Description: TypeAlias = Spec | Constant | None
 NUMBER_AS_DY = Constant("dy", None)
 #: Stands in for the rank of a list, which is not known until NumPy has read it.
 _ANY_RANK = 32
-_DTYPES = {dtype.value: dtype for dtype in DType}
 #: torch's symbolic numbers, which belong to its library but are no arrays.
 _SYMBOLIC = {"SymInt": int, "SymFloat": float}
 
@@ -152,13 +151,13 @@ def as_labels(value: object) -> object:
 
 def stand_in(value: Any) -> object:
     """For an array of any library, an ``Abstract`` one that gives the same trace if it can."""
-    if library_of(value) is None or isinstance(value, Abstract):
+    library = _BY_TYPE.get(type(value)) or _classify(value)
+    if library in (None, _NUMBERS, _CONSTANTS) or isinstance(value, Abstract | Value):
         return value
     if type(value).__name__ in _SYMBOLIC:
         return _SYMBOLIC[type(value).__name__](value)
-    name = name_of(getattr(value, "dtype", None))
     rank = len(value.shape) if hasattr(value, "shape") else _ANY_RANK
-    return Abstract((1,) * rank, _DTYPES.get(name, DType.FLOAT64))
+    return Abstract((1,) * rank, BY_NAME.get(name_of(getattr(value, "dtype", None)), DType.FLOAT64))
 
 
 def library_for(value: object, name: str) -> ArrayLibrary:

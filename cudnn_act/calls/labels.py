@@ -101,7 +101,7 @@ class _Check(Launch):
         raw = overlap.array_at(pointers[slot] + offset, self._shape, strides, dtype.size)
         labels: Any = raw.view(dtype.numpy)
         is_bad = ((labels < 0) | (labels >= count)) & (labels != ignore_index)
-        if is_bad.any():
+        if np.count_nonzero(is_bad):
             raise ValueError(
                 f"the label {labels[is_bad][0]} is out of range for {count} classes; each label "
                 f"must be from 0 to {count - 1}, or be ignore_index, which is {ignore_index}"

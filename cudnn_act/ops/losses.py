@@ -10,6 +10,8 @@ from cudnn_act.formula.gradient import Closure, differentiated_as
 from cudnn_act.formula.graph import (
     Real,
     Value,
+    current,
+    dtype_of,
     fma,
     precision,
     real,
@@ -17,11 +19,12 @@ from cudnn_act.formula.graph import (
     with_derivative,
 )
 from cudnn_act.formula.parameters import Integer, Labels, Share
+from cudnn_act.formula.precision import SHORT, SINGLE
 from cudnn_act.formula.reductions import Axes, axes_of, classes, count, total
 from cudnn_act.ops.blocks import stop_gradient
 from cudnn_act.ops.define import loss
-from cudnn_act.ops.maths import expm1, natural_exp
-from cudnn_act.ops.rowwise import _relative_exp, known_as, log_sum_about, row_top
+from cudnn_act.ops.maths import expm1, log1p, natural_exp
+from cudnn_act.ops.rowwise import _relative_exp, known_as, row_top
 
 
 @loss(max_ulp=6)
@@ -52,13 +55,31 @@ def cross_entropy(
     is_label = classes(label, logits, axis, ignore_index) == label
     top = row_top(logits, axes)
     smoothing = real(label_smoothing) if label_smoothing else None
-    losses = row_loss(logits, top, log_sum_about(logits, top, axes), is_label, smoothing, axes)
+
+    def of_rows() -> Value:
+        log_sum = _log_sum_beside(logits, top, is_label, axes)
+        return row_loss(logits, top, log_sum, is_label, smoothing, axes)
+
+    losses = of_rows()
+    if dtype_of(logits).size == 2 and precision() is SINGLE:
+        with current().using(SHORT):  # the gradient has 16 bits, so shorter polynomials will do
+            losses = differentiated_as(losses, of_rows())
     # A bad label gives NaN. As a factor, that reaches the row's gradient too.
     is_bad = is_counted & ((label < 0) | (label >= count(logits, axes)))
     losses = where(is_counted, losses * where(is_bad, math.nan, 1.0), 0.0)
     if reduction == "none":
         return losses
     return total(losses, every) if counted is None else total(losses, every) / counted
+
+
+def _log_sum_beside(x: Value, top: Value, is_label: Value, axes: Axes) -> Value:
+    """``log_sum_about``, with one sum less, because ``row_loss`` takes the second one anyway.
+
+    This leaves the label's weight out of the sum, in place of the largest. Where those differ the
+    result loses its digits near 0, but then the loss is at least ``log(2)``.
+    """
+    others = total(where(is_label, 0.0, _relative_exp(x, top)), axes) / _relative_exp(top, top)
+    return real(log1p(others + expm1(-total(where(is_label, top - x, 0.0), axes))))
 
 
 def row_loss(

@@ -59,6 +59,9 @@ class DType(enum.StrEnum):
         return np.dtype(kind)
 
 
+BY_NAME = {dtype.value: dtype for dtype in DType}
+
+
 class UnsupportedDTypeError(TypeError):
     """Its message is the problem, a semicolon, and advice for an array that is an input."""
 
@@ -123,6 +126,6 @@ def name_of(dtype: Any) -> str:
     """The name of whatever a caller gives as a dtype, or else its text."""
     text = str(dtype).removeprefix("torch.")
     try:
-        return text if dtype is None or text in list(DType) else np.dtype(dtype).name
+        return text if dtype is None or text in BY_NAME else np.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):
         return text

@@ -100,7 +100,7 @@ def test_the_bound_holds_for_tiny_losses_and_large_logits(dtype, classes):
         assert norms.ulps(got, want).max() <= BOUND
         # As in a softmax, an exponential takes on the absolute error of the sum's logarithm.
         dx = ca.cross_entropy.backward(np.ones_like(got), x, labels, reduction="none")
-        assert norms.ulps(dx, slopes).max() <= 32
+        assert norms.ulps(dx, slopes).max() <= 16
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -111,7 +111,7 @@ def test_16_bit_logits_give_a_float32_loss_and_take_no_other_large_array(dtype):
     assert norms.ulps(got, want) <= BOUND
     dx = ca.cross_entropy.backward(1024.0, x, labels)
     assert dx.dtype == dtype
-    assert norms.ulps(dx, 1024 * slopes).max() <= 0.51
+    assert norms.ulps(dx, 1024 * slopes).max() <= 1
     values = (x, labels, -100, "mean", 0.0, -1)
     forward = ca.cross_entropy._operation.recipe(values)
     backward = backward_recipe(ca.cross_entropy, got, values, ("logits",), "cpu")
@@ -280,4 +280,4 @@ def test_more_than_2_to_the_31_logits():
     assert norms.ulps(losses[chosen], want).max() <= BOUND
     np.testing.assert_allclose(np.delete(losses, chosen), np.log(classes), rtol=1e-6)
     ca.cross_entropy.backward(float(rows), x, labels, out=x)
-    assert norms.ulps(x[chosen], slopes).max() <= 0.51
+    assert norms.ulps(x[chosen], slopes).max() <= 1
