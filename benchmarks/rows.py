@@ -1,4 +1,4 @@
-"""Softmax, the norms and dynamic float8 scales on the CPU. Every side allocates its result."""
+"""Softmax, norms, float8 scales and cross entropy on the CPU. Every side allocates its result."""
 
 import functools
 import itertools
@@ -20,6 +20,8 @@ from benchmarks.workloads import ROW_WIDTHS
 WIDTHS = sorted((*ROW_WIDTHS, 16, 197, 32_768, 262_144))
 ELEMENTS = 1 << 21
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
+#: Rows and classes of a cross entropy.
+LOGITS = ((512, 50_257), (64, 262_144), (8192, 1000), (65_536, 10), (32, 1000))
 
 #: Our function and torch's, and how many arrays and weights they take.
 CASES = {
@@ -42,7 +44,7 @@ def inductor(function):
     return torch.compile(function, dynamic=False)
 
 
-def compared(contenders):
+def compared(contenders, rounds=31):
     """A race of contenders whose first results agree with ours, within 16-bit or 8-bit rounding."""
 
     def first(run):
@@ -54,7 +56,7 @@ def compared(contenders):
         if name != "copy":
             error = np.linalg.norm(first(run) - want) / np.linalg.norm(want)
             assert error < 0.03, f"{name} gives other results"
-    return race(contenders, rounds=31)
+    return race(contenders, rounds)
 
 
 def row_kernels():
@@ -114,4 +116,25 @@ def channel_softmax():
         yield {"shape": shape, "dtype": dtype, "seconds": compared(contenders)}
 
 
-SECTIONS = (row_kernels, row_gradients, channel_softmax)
+def cross_entropy():
+    """The mean loss and its gradient, through autograd, on all cores."""
+    use_threads(CORES)
+    for shape, dtype in itertools.product(LOGITS, DTYPES):
+        logits = as_tensor(random(shape, DTYPES[dtype])).requires_grad_()
+        labels = torch.randint(shape[1], shape[:1], generator=torch.Generator().manual_seed(0))
+        eager = functional.cross_entropy
+        compiled = inductor(lambda logits, labels: functional.cross_entropy(logits, labels))
+        functions = {"ours": ca.cross_entropy, "torch": eager, "Inductor": compiled}
+        contenders = {
+            who: functools.partial(_loss_and_gradient, f, logits, labels)
+            for who, f in functions.items()
+        }
+        yield {"shape": shape, "dtype": dtype, "seconds": compared(contenders, rounds=5)}
+
+
+def _loss_and_gradient(function, logits, labels):
+    """Gives the first rows of the gradient, which are enough to compare."""
+    return torch.autograd.grad(function(logits, labels), logits)[0][:4]
+
+
+SECTIONS = (row_kernels, row_gradients, channel_softmax, cross_entropy)

@@ -206,6 +206,19 @@ def norms(record):
     return table(["Op", "dtype", "Forward", "Backward"], [*lines, ["Geometric mean", "", *means]])
 
 
+def cross_entropy(record):
+    rows = [
+        [
+            " x ".join(f"{size:,}" for size in row["shape"]),
+            row["dtype"],
+            microseconds(row["seconds"]["ours"]),
+            *against(row, "torch", "Inductor"),
+        ]
+        for row in record["cross_entropy"]
+    ]
+    return table(["Rows x classes", "dtype", "µs", "Against eager", "Against Inductor"], rows)
+
+
 def call_cost(record):
     rows = [
         [row["case"], *map(microseconds, row["seconds"].values()), times(ratio(row))]
@@ -238,6 +251,6 @@ def machine(record):
 
 def write(record):
     sections = [machine, finetuning, first_steps, inference, footprints, training, physics, jax_nn]
-    sections += [norms, activations]
+    sections += [norms, cross_entropy, activations]
     for section in (*sections, call_cost, summaries, machine_code):
         replace_section("benchmarks.md", section.__name__, section(record))
