@@ -1,5 +1,6 @@
 """The examples that use a framework."""
 
+import re
 import runpy
 
 import pytest
@@ -42,42 +43,18 @@ def test_the_potential_learns_forces_as_in_eager_mode_and_holds_less(twins, usua
     assert held[1] < 0.9 * held[0]
 
 
-@pytest.fixture
-def finetune(twins, need, download):
-    files = "config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"
-    download("distilbert/distilgpt2", *files)
-    need("transformers")
-    return need("examples.finetune")
-
-
-def test_fine_tuning_has_eager_modes_gradients(torch, finetune, usual, device):
-    model, tokens = finetune.load(device)
-    assert model.is_gradient_checkpointing
-
-    def gradients(forward, length, seed=0):
-        torch.manual_seed(seed)
-        model.zero_grad()
-        finetune.backward(forward, tokens[:, :length])
-        return [parameter.grad for parameter in model.parameters()]
-
-    def in_float32(forward):
-        return torch.autocast(device.type, enabled=False)(lambda *a, **k: forward(*a, **k))
-
-    def error(found, want):
-        return torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, want, strict=True)])
-
-    compiled = usual(model)
-    for length in 5, 7:  # the second has a graph for dynamic sizes
-        eager, exact = gradients(model, length), gradients(in_float32(model), length)
-        # Kernels round in other places than eager mode. On so few tokens, each error is one draw.
-        ours, theirs = error(gradients(compiled, length), exact), error(eager, exact)
-        assert ours.mean() < 2 * theirs.mean()
-    assert error(gradients(in_float32(compiled), length), exact).max() < 1e-3
-    assert error(gradients(model, length, seed=1), eager).median() > 0.3  # so the masks matter
-
-
-@pytest.mark.slow
-def test_fine_tuning_lowers_the_loss_as_eager_mode_does(finetune, device):
-    eager, compiled = (list(finetune.train(device, 3, b)) for b in (None, "cudnn_act"))
-    assert compiled == pytest.approx(eager, rel=1e-2)
-    assert compiled[-1] < compiled[0] - 0.5
+def test_fine_tuning_lowers_the_loss_as_eager_mode_does_and_holds_less(
+    twins, need, download, capsys
+):
+    files = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    download("HuggingFaceTB/SmolLM2-135M", *files)
+    need("peft")
+    losses, held = [], []
+    for eager in True, False:
+        need("examples.finetune").main(steps=2, eager=eager)
+        printed = capsys.readouterr().out
+        losses.append([float(each) for each in re.findall(r"'loss': '?([\d.]+)", printed)])
+        held.append(float(re.search(r"Held for backward: ([\d.]+) MB", printed)[1]))
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+    assert losses[1][1] < losses[1][0] - 0.2
+    assert held[1] < held[0] / 2

@@ -1,10 +1,12 @@
 """`optimize` on tiny models, beside a copy of each that runs in eager mode."""
 
 import copy
+import gc
 import inspect
 import io
 import logging
 import re
+import weakref
 
 import pytest
 
@@ -28,7 +30,6 @@ def graphs(torch, twins, need, monkeypatch, caplog, without_thresholds):
 
     monkeypatch.setattr(compiler, "backend", spy)
     caplog.set_level(logging.INFO, "cudnn_act")
-    need("cudnn_act.torch.compiler.notes").forget()
     with without_thresholds():
         yield found
 
@@ -122,9 +123,9 @@ def test_each_kind_of_block_is_one_graph_and_so_are_head_and_loss(
     assert not untraced(caplog)
 
 
-@pytest.mark.parametrize("is_first", [True, False])
-def test_lora_may_come_before_or_after(torch, twins, build, lora, graphs, caplog, is_first):
-    model = twins.optimize(lora(build())) if is_first else lora(twins.optimize(build()))
+@pytest.mark.parametrize("optimizes_last", [True, False])
+def test_lora_may_come_before_or_after(torch, twins, build, lora, graphs, caplog, optimizes_last):
+    model = twins.optimize(lora(build())) if optimizes_last else lora(twins.optimize(build()))
     eager = lora(build())
     assert_same_step(torch, model, eager, num_items_in_batch=torch.tensor(5))
     # The first block's input needs no gradient, so that block has a graph of its own.
@@ -137,11 +138,13 @@ def test_lora_may_come_before_or_after(torch, twins, build, lora, graphs, caplog
     assert not untraced(caplog)
 
 
-@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("optimizes_last", [True, False])
 @pytest.mark.parametrize("is_reentrant", [True, False])
-def test_checkpointed_blocks_are_fused(torch, twins, build, graphs, caplog, is_first, is_reentrant):
+def test_checkpointed_blocks_are_fused(
+    torch, twins, build, graphs, caplog, optimizes_last, is_reentrant
+):
     model, eager = build("gpt2"), build("gpt2")
-    if not is_first:
+    if not optimizes_last:
         twins.optimize(model)
     for each in model, eager:
         each.activation_checkpointing_enable({"use_reentrant": is_reentrant})
@@ -334,6 +337,15 @@ def test_copies_use_their_own_weights(torch, twins, plain, graphs):
     assert replica.forward.__self__ is replica
 
 
+def test_a_model_is_freed(torch, twins, plain, graphs):
+    model = twins.optimize(plain.GPT())
+    step(torch, model)
+    weights = [weakref.ref(each) for each in model.parameters()]
+    del model
+    gc.collect()
+    assert all(each() is None for each in weights)
+
+
 def test_save_pretrained(torch, twins, build, tmp_path):
     model = twins.optimize(build())
     model.save_pretrained(tmp_path)
@@ -423,26 +435,30 @@ def test_other_tracers_and_transforms_see_the_models_own_code(torch, twins, plai
     assert not graphs
 
 
-@pytest.mark.parametrize("is_first", [True, False])
-def test_accelerates_mixed_precision(torch, twins, need, plain, graphs, is_first):
-    accelerate, eager = need("accelerate"), plain.GPT()
-    model = copy.deepcopy(eager)
-    if not is_first:
-        twins.optimize(model)
-    try:
-        accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
-        model, eager = accelerator.prepare(model, eager)
-        twins.optimize(model)
-        found, want = step(torch, model), step(torch, eager)
-        torch.testing.assert_close(found, want, rtol=0.05, atol=0.05)
-        assert count(graphs, "linear", "cross_entropy") == 1
+@pytest.fixture
+def accelerator(need):
+    """With bfloat16 autocast. accelerate keeps that setting for the process, until it is reset."""
+    accelerate = need("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
-        assert torch.equal(step(torch, twins.revert(model))[1], want[1])
-        accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-        assert not torch.equal(step(torch, model)[1], want[1])
-        assert len(graphs) == 2
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+@pytest.mark.parametrize("optimizes_last", [True, False])
+def test_accelerates_mixed_precision(torch, twins, accelerator, plain, graphs, optimizes_last):
+    eager = plain.GPT()
+    model = copy.deepcopy(eager)
+    if not optimizes_last:
+        twins.optimize(model)
+    model, eager = accelerator.prepare(model, eager)
+    found, want = step(torch, twins.optimize(model)), step(torch, eager)
+    torch.testing.assert_close(found, want, rtol=0.05, atol=0.05)
+    assert count(graphs, "linear", "cross_entropy") == 1
+
+    assert torch.equal(step(torch, twins.revert(model))[1], want[1])
+    accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert not torch.equal(step(torch, model)[1], want[1])
+    assert len(graphs) == 2
 
 
 def test_accelerates_hooks(torch, twins, need, plain, graphs):

@@ -126,28 +126,28 @@ class _Installer:
         def compiled(function: Function) -> Function:
             inner = decorators.layers(function)[-1]
             if not trunk:
-                return decorators.replaced(function, inner, self._compile(inner))
+                graphs = Graphs(inner, self._options, descend=self._install_in_children)
+                return decorators.replaced(function, inner, graphs)
             if tail := tails.find(inner, trunk):
-                wrap = functools.partial(self._compile, children=tail.attributes - trunk.names)
+                children = tail.attributes - trunk.names
+                wrap = functools.partial(Graphs, options=self._options, children=children)
                 return decorators.replaced(function, inner, tails.cut(inner, tail, wrap))
             return function
 
         @functools.wraps(own or cls.forward)
         def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             function = own or type(self).forward  # FSDP2 gives a module another class
-            if not torch.compiler.is_compiling() and _is_worth_compiling(args, kwargs):
-                function = compiled(function)
-            return function(self, *args, **kwargs)
+            if (
+                torch.compiler.is_compiling()
+                or _is_decoding(args, kwargs)
+                or torch_internals.is_transformed()
+            ):
+                return function(self, *args, **kwargs)
+            return compiled(function)(self, *args, **kwargs)
 
         compiled(own or cls.forward)  # which loads Dynamo now, and not in the first step
         _INSTALLED[forward] = self._options, own
         return forward
-
-    def _compile(self, function: Function, children: frozenset[str] | None = None) -> Function:
-        # The children of a trunk module are compiled already.
-        descend = self._install_in_children if children is None else lambda module: None
-        graphs = Graphs(function, self._options, children, descend)
-        return functools.update_wrapper(graphs, function, updated=())  # decorators read its name
 
 
 def _replicate(module: nn.Module) -> nn.Module:
@@ -175,13 +175,20 @@ def _name_of_forward(module: nn.Module) -> str | None:
     return None
 
 
-def _is_worth_compiling(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
-    """False under a tracer or a transform, and for a step of decoding, which has one token."""
-    if torch_internals.is_transformed():
-        return False
+def _is_decoding(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    """Whether a call has one token of each sequence and no gradients, and so would gain little.
+
+    That shows in token numbers of shape (batch, 1), or in a first tensor of (batch, 1, features).
+    """
     if torch.is_grad_enabled():
-        return True
-    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-    vectors = [each for each in tensors[:1] if each.ndim == 3]
-    numbers = [each for each in tensors if each.ndim == 2 and each.dtype is torch.int64]
-    return all(each.shape[1] != 1 for each in vectors + numbers)
+        return False
+    is_first = True
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, Tensor):
+            has_tokens = (
+                each.ndim == 2 if each.dtype is torch.int64 else is_first and each.ndim == 3
+            )
+            if has_tokens and each.shape[1] == 1:
+                return True
+            is_first = False
+    return False

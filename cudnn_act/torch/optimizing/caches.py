@@ -39,7 +39,7 @@ class _Entries:
         return len(self.entries)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.entries)
+        yield from self.entries
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.entries, name)

@@ -35,15 +35,15 @@ class Graphs:
     """Runs ``function(module, ...)`` as one graph if it can, else as several, and else eagerly.
 
     ``children`` names the module's children that the function may call, and None means all.
-    ``descend(module)`` has the children compiled, for when the function itself is not.
+    ``descend(module)`` has them compiled, if they are not yet, for when the function itself is not.
     """
 
     def __init__(
         self,
         function: Function,
         options: Mapping[str, bool],
-        children: frozenset[str] | None,
-        descend: Callable[[nn.Module], None],
+        children: frozenset[str] | None = None,
+        descend: Callable[[nn.Module], None] = lambda module: None,
     ) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
@@ -51,6 +51,7 @@ class Graphs:
         # Dynamo keeps graphs with the code object, and the sizes that it has seen with the code's
         # name. With both of its own, this function takes nothing from another model's allowance.
         call.__code__ = call.__code__.replace(co_name=f"optimized_{next(_SERIALS)}")
+        functools.update_wrapper(self, function, updated=())  # decorators read its name
         self._function, self._children, self._descend = function, children, descend
         backend = functools.partial(compiler.backend, options=options)
         self._whole = _compiled(call, backend, may_break=False)
