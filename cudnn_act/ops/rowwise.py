@@ -166,9 +166,9 @@ def _mean(x: Value, stages: Sequence[Axes]) -> Value:
     return functools.reduce(lambda value, axes: real(reduce_mean(value, axes)), stages, x)
 
 
-def rough_mean(x: Value, *stages: Axes) -> Value:
+def rough_mean(x: Value, axes: Axes) -> Value:
     """Rounding a large mean can lose much of the spread. ``mean_about`` gives what it has lost."""
-    return real(stop_gradient(_mean(x, stages)))
+    return real(stop_gradient(reduce_mean(x, axes)))
 
 
 def mean_about(x: Value, rough: Value, *stages: Axes) -> Value:

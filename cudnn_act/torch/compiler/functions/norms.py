@@ -258,8 +258,8 @@ def _by_channel(
     """
     within = tuple(axis for axis in to.axes if axis not in channels)
     across = tuple(axis for axis in to.axes if axis in channels)
-    # A batch norm's channel is no row that a kernel could hold, so a whole mean would cost a pass.
-    mean = "sampled_mean" if -example(x).ndim in to.axes else "rough_mean"
+    # A batch norm's channel or a group is no row that a kernel holds, so a mean would cost a pass.
+    mean = "sampled_mean" if to.is_channel_norm else "rough_mean"
     stages = filter(None, (within, across))
     rough, missed, spread = _moments(to, "variance_of_many", x, *stages, mean=mean)
     if running:
@@ -277,7 +277,7 @@ def _moments(
 
     The first value need only be near the mean, compared with the spread.
     """
-    rough = to.emit(mean, x, *stages)
+    rough = to.emit(mean, x, to.axes)
     missed = to.emit("mean_about", x, rough, *stages)
     return rough, missed, to.emit(variance, x, rough, missed, *stages)
 
