@@ -82,7 +82,7 @@ def usual(torch, twins, caplog):
 
 @pytest.fixture
 def without_thresholds(need, monkeypatch):
-    """A context in which nothing but a lone cheap op is too small for the backend."""
+    """A context in which nothing but a lone cheap op is too small or too slow for the backend."""
 
     @contextlib.contextmanager
     def context():
@@ -90,6 +90,8 @@ def without_thresholds(need, monkeypatch):
             for name in ("_OURS", "_OURS_WITH_AUTOGRAD"):
                 patch.setattr(need("cudnn_act.torch.compiler.cost_model"), name, 0)
             patch.setattr(need("cudnn_act.torch.compiler.cost_model"), "WORTH_REUSING", 0)
+            slow_rows = need("cudnn_act.torch.compiler.functions.slow_rows")
+            patch.setattr(slow_rows, "why_torch_is_faster", lambda *args: None)
             yield
 
     return context

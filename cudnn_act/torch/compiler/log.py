@@ -27,7 +27,10 @@ _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in
 _REASONS = {
     "^pad$": "a kernel only fills a constant padding of its region's one result",
     "dropout|^rand|bernoulli|multinomial|normal_?$|uniform|rrelu|gumbel": "it draws random numbers",
-    "^(cross_entropy|nll_loss)$": "it is small, or has class weights, or has no plain labels",
+    "^(cross_entropy|nll_loss)$": (
+        "it is small, has class weights or no plain labels, "
+        "or torch's CPU kernel is faster on its layout"
+    ),
     "loss|cross_entropy|kl_div": "losses other than cross entropy stay torch's",
 }
 

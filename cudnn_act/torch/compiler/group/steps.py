@@ -19,6 +19,7 @@ from cudnn_act.formula.reductions import Axes
 from cudnn_act.op import Op, operation_of
 from cudnn_act.torch.compiler import layouts
 from cudnn_act.torch.compiler.effects import NodeCall, call_of, effect_of, memories_of
+from cudnn_act.torch.compiler.functions import slow_rows
 from cudnn_act.torch.compiler.functions.entry import (
     Effect,
     Entry,
@@ -216,6 +217,8 @@ def _step(node: Node, call: NodeCall) -> Step:
         function(*call.args, **named)
     else:
         step.emit(call.name, *call.args, **named)
+    if reason := slow_rows.why_torch_is_faster(call.name, example(tensors[0]), step.axes):
+        raise Objection(reason)
     if call.name == OWN:
         step.axes = _reduced_axes(call)
     _check_constants(step, given)

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from cudnn_act.torch.compiler import cost_model
 from cudnn_act.torch.compiler.effects import NodeCall, call_of, family_of, name_of
-from cudnn_act.torch.compiler.functions import spellings
+from cudnn_act.torch.compiler.functions import slow_rows, spellings
 from cudnn_act.torch.compiler.functions.entry import Family
 from cudnn_act.torch.compiler.metadata import (
     elements,
@@ -56,7 +56,10 @@ def part(node: Node, call: NodeCall) -> None:
         if not is_dense(earlier.node) or edits.is_exposed(earlier.node, node):
             break
         reader, found = found.node, earlier
-    if not found.is_normalised and cost_model.may_gain_by_a_loss(example(found.node)):
+    logits = example(found.node)
+    if found.is_normalised or slow_rows.why_torch_is_faster("cross_entropy", logits, (found.axis,)):
+        return
+    if cost_model.may_gain_by_a_loss(logits):
         _replace(node, found, labels, *settings)
 
 
