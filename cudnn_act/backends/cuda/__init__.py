@@ -8,6 +8,9 @@ The resulting module has several kernels, and each launch picks one by size and 
 - ``narrow``: rows fit 8-byte vectors, as with float16 halves of width 3420.
 - ``single``: anything else.
 
+A long row that is not aligned, as in a vocabulary of 50,257 words, is still loaded in vectors. Each
+is shifted into place from the two aligned ones that it overlaps.
+
 The skeleton for sums does not tile, so an input in another memory order is first copied in tiles.
 
 An H100 at full memory speed has just under 10 instructions to spend on each byte that it moves.

@@ -95,7 +95,7 @@ class Form(NamedTuple):
     tile: int = 0
     #: Whether a tile is a few long rows instead, of about the same area; see ``Layout.skinny``.
     is_skinny: bool = False
-    #: Whether the kernel that straddles rows loads their vectors whole, and shifts them into place.
+    #: Whether inputs with long rows are loaded in vectors at any alignment; see ``load_shifted``.
     shifts: bool = False
     #: See ``Task.compensated``.
     compensated: bool = False

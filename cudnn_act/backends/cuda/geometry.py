@@ -94,6 +94,8 @@ def _head(form: Form, entry: EntryPoint, layout: Layout, addresses: Sequence[int
         return None
     for n, (operand, access) in enumerate(zip(layout.operands, form.accesses, strict=True)):
         steps: Sequence[int] = operand.strides[:-1] if access is Access.ROWS else ()
+        if access is Access.ROWS and form.shifts and n < len(layout.inputs):
+            continue  # it is loaded at any alignment
         if access is Access.HELD and form.is_skinny:
             steps = operand.strides[:-2]
         elif access is Access.HELD and form.tile:

@@ -1,5 +1,19 @@
 // Running the formula on vectors of elements, from the loads to the stores.
 
+// If the kernel SHIFTS, load a vector at any alignment. That fails near the ends of its row.
+template <class O, int V, class A> INLINE bool load_if_inner(const A& a, const Cursor& here, real* lanes) {
+  if constexpr (SHIFTS && O::width == 1 && V > 1 && V * O::size >= 4) {
+    if (is_inner<V>(here.coordinate[RANK - 1], Index(a.axes[RANK - 1].size))) {
+      u32 words[V * O::size / 4];
+      load_shifted<O, V>(here.address(a, O{}), words);
+#pragma unroll
+      for (int j = 0; j < V; ++j) lanes[j] = widen<O::type>(words, j);
+      return true;
+    }
+  }
+  return false;
+}
+
 // The inputs that are not dense, for a vector that may run over the end of its row. Either rows are
 // at least a vector long, or they are all the same; so there is only one other row to know of.
 template <int V, class A> INLINE void load_straddling(const A& a, const Cursor& here, real (*lanes)[WIDEST * V]) {
@@ -18,15 +32,7 @@ template <int V, class A> INLINE void load_straddling(const A& a, const Cursor& 
 #pragma unroll
       for (int j = 0; j < V; ++j) lanes[O::index][j] = j < left ? first : second;
     } else if constexpr (O::access == ROWS) {
-      if constexpr (SHIFTS && O::width == 1 && V * O::size >= 4) {
-        if (is_inner<V>(column, length)) {
-          u32 words[V * O::size / 4];
-          load_shifted<O, V>(here.address(a, o), words);
-#pragma unroll
-          for (int j = 0; j < V; ++j) lanes[O::index][j] = widen<O::type>(words, j);
-          return;
-        }
-      }
+      if (load_if_inner<O, V>(a, here, lanes[O::index])) return;
       Index row = here.offset[O::index];
 #pragma unroll
       for (int j = 0, restart = left; j < V; ++j) {
@@ -67,6 +73,10 @@ INLINE void process(const A& a, const Cursor (&cursors)[N], Held&& held) {
       real* lanes = loaded[n][o.index];
       if constexpr (o.access == HELD) {
         held.get(o, lanes);
+      } else if constexpr (SHIFTS && o.access == ROWS && !STRADDLE) {
+        if (load_if_inner<decltype(o), V>(a, cursors[n], lanes)) return;
+#pragma unroll
+        for (int j = 0; j < V; ++j) load<decltype(o), 1>(cursors[n].address(a, o) + j * o.size, lanes + j * o.width);
       } else if constexpr (o.access == DENSE || (o.access != SPLAT && !STRADDLE)) {
         load<decltype(o), V>(cursors[n].address(a, o), lanes);
       } else if constexpr (!STRADDLE) {

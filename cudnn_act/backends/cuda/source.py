@@ -28,7 +28,8 @@ class Signature(NamedTuple):
         """Vectors per thread: enough bytes on their way to cover the memory's latency."""
         if self.form.tile:
             return max(self.form.tile**2 // entry.lanes // self.tuning.block, 1)
-        if self.program.flops >= _HEAVY_FLOPS:
+        # Shifted vectors that also straddle rows leave no registers for a second.
+        if self.program.flops >= _HEAVY_FLOPS or (self.form.shifts and entry.straddle):
             return 1
         narrow = 2 if entry.lanes < self.form.lanes else 1
         return max(self.tuning.vectors * narrow // self.form.streams, 1)
@@ -40,7 +41,8 @@ def _print_entry(signature: Signature, entry: EntryPoint) -> str:
     program, form, tuning = signature
     in_flight = signature.in_flight(entry)
     modest = in_flight > 1 and not form.sums and program.precision.width == 32
-    blocks = max(tuning.resident // tuning.block, 1) if modest else 1
+    resident = tuning.resident * 3 // 4 if form.shifts else tuning.resident  # see `load_shifted`
+    blocks = max(resident // tuning.block, 1) if modest else 1
     return (
         f'extern "C" __global__ void __launch_bounds__(BLOCK, {blocks})\n'
         f"{entry.name}(const Arguments<Geometry> a) {{\n"

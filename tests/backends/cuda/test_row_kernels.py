@@ -155,17 +155,14 @@ def of_a_slice(logits, columns, top, label):
 
 
 @pytest.mark.usefixtures("_tools")
-def test_a_slice_of_the_columns_of_odd_rows_is_loaded_in_vectors():
-    logits, columns, top = (
-        np.empty((64, 50257), BF16),
-        np.empty(4096, "f4"),
-        np.empty((64, 1), "f4"),
-    )
-    args = logits[:, 4096:8192], columns, top, top
+@pytest.mark.parametrize("columns", [3200, 2257])
+def test_a_slice_of_the_columns_of_odd_rows_is_loaded_in_vectors(columns):
+    logits, top = np.empty((64, 50257), BF16), np.empty((64, 1), "f4")
+    args = logits[:, -columns:], np.empty(columns, "f4"), top, top
     (command,) = of_a_slice._operation.recipe(args, None, "cuda").commands
     kernel = sass.chosen(command.task)
     vectors = kernel.in_flight + 1  # in its main loop, and in that for what is left over
-    assert kernel.count(r"LDG\.E\.128") == (2 + 3) * vectors
+    assert kernel.count(r"LDG\.E\.128") == (2 + 3) * vectors  # of the logits, and of float32
     assert kernel.count(r"STG\.E\.128") == vectors
     assert not kernel.count(LOCAL_MEMORY)
 
