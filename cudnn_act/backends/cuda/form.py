@@ -161,11 +161,10 @@ def _elementwise(layout: Layout) -> Form:
         gapped = any(layout.elements(o) == layout.size and not layout.is_dense(o) for o in operands)
         between.insert(len(between) if gapped else 0, EntryPoint("straddle", lanes, straddle=True))
     form = _form(layout, accesses, max(3, len(layout.shape)), *between)
-    steps = (s for o in layout.inputs if o.strides[-1] for s in o.strides[:-1])
-    shifts = layout.shape[-1] >= LONG_ROW and Access.ROWS in accesses
-    return form._replace(
-        shifts=shifts and (layout.shape[-1] % lanes != 0 or any(s % VECTOR_BYTES for s in steps))
-    )
+    steps = (step for o in layout.inputs if o.strides[-1] for step in o.strides[:-1])
+    fits_narrow = not (layout.shape[-1] % (lanes // 2) or any(step % 8 for step in steps))
+    is_long = layout.shape[-1] >= LONG_ROW and Access.ROWS in accesses
+    return form._replace(shifts=is_long and not fits_narrow)
 
 
 def summing(layout: Layout) -> Form:
