@@ -6,7 +6,18 @@ import importlib.metadata
 import json
 
 import cudnn_act as ca
-from benchmarks import calls, cpu, finetuning, formulas, fusions, programs, rows, threads, workloads
+from benchmarks import (
+    calls,
+    cpu,
+    finetuning,
+    formulas,
+    fusions,
+    programs,
+    regions,
+    rows,
+    threads,
+    workloads,
+)
 from cudnn_act.cli import info
 from tools import bench_page, bench_plots
 from tools.documents import DOCS
@@ -56,7 +67,7 @@ def opencl():
 
 
 def main():
-    modules = (finetuning, programs, calls, cpu, formulas, rows, threads)
+    modules = (finetuning, programs, calls, cpu, formulas, rows, regions, threads)
     listed = [machine, *(section for module in modules for section in module.SECTIONS)]
     listed += [machine_code, gpu_call_path, onnx_graph, opencl]
     sections = {section.__name__: section for section in listed}

@@ -19,6 +19,7 @@ SUMMARISED = {
     "formulas": "Snake, an LSTM cell and variants of SwiGLU",
     "row_kernels": "Softmax and norms on rows of 16 to 262,144",
     "channel_softmax": "Softmax over the channels of NCHW",
+    "regions": "Single reductions and norms through the backend, against eager mode",
     "float32": "23 activations in float32",
     "other_dtypes": "The same in other dtypes",
     "gradients": "Their gradients",
