@@ -12,6 +12,7 @@ from benchmarks import (
     finetuning,
     formulas,
     fusions,
+    host,
     programs,
     regions,
     rows,
@@ -67,7 +68,7 @@ def opencl():
 
 
 def main():
-    modules = (finetuning, programs, calls, cpu, formulas, rows, regions, threads)
+    modules = (finetuning, programs, host, calls, cpu, formulas, rows, regions, threads)
     listed = [machine, *(section for module in modules for section in module.SECTIONS)]
     listed += [machine_code, gpu_call_path, onnx_graph, opencl]
     sections = {section.__name__: section for section in listed}

@@ -133,9 +133,20 @@ def first_steps(record):
     (row,) = record["first_steps"]
     eager, ours, theirs = (row["seconds"][who] for who in ("eager", "ours", "Inductor"))
     return (
-        f"The first step takes {ours:.1f} s longer than a later one after `optimize`, {theirs:.1f} s "
-        f"longer with Inductor block by block, and {eager:.1f} s longer in eager mode."
+        f"The first step takes {ours:.1f} s longer than a later one after `optimize`, "
+        f"{theirs:.1f} s longer with Inductor block by block, and {eager:.1f} s in eager mode."
     )
+
+
+def host_time(record):
+    def cells(seconds):
+        yield milliseconds(seconds["eager"])
+        for who in ("ours", "recompute=False", "Inductor"):
+            yield f"{seconds[who] / seconds['eager']:.2f}"
+
+    header = ["Model", "Eager mode, ms", "Our share of that", "With `recompute=False`"]
+    rows = [[row["model"], *cells(row["seconds"])] for row in record["host_time"]]
+    return table([*header, "Inductor's"], rows)
 
 
 def physics(record):
@@ -252,6 +263,6 @@ def machine(record):
 
 def write(record):
     sections = [machine, finetuning, first_steps, inference, footprints, training, physics, jax_nn]
-    sections += [norms, cross_entropy, activations]
+    sections += [host_time, norms, cross_entropy, activations]
     for section in (*sections, call_cost, summaries, machine_code):
         replace_section("benchmarks.md", section.__name__, section(record))
