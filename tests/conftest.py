@@ -81,6 +81,15 @@ def usual(torch, twins, caplog):
 
 
 @pytest.fixture
+def without_replays(need, monkeypatch):
+    """Each call of a region reaches `Operation`, where a test can watch it."""
+    never = property(
+        lambda self: lambda *call: None, lambda self, run: vars(self).update(run_plain=run)
+    )
+    monkeypatch.setattr(need("cudnn_act.calls.replay").Replays, "run_plain", never, raising=False)
+
+
+@pytest.fixture
 def without_thresholds(need, monkeypatch):
     """A context in which nothing but a lone cheap op is too small or too slow for the backend."""
 

@@ -39,6 +39,8 @@ class Exchange(NamedTuple):
     types: tuple[type, type]
     #: True only if ``view`` would describe the array as DLPack does, and allow any use of it.
     is_plain: Callable[[Any], bool]
+    #: Whether its values are the negatives of those in its memory, which DLPack does not tell.
+    is_negated: Callable[[Any], bool]
     #: Asked of an array that DLPack calls 8 bits wide: whether ``view`` takes its dtype. DLPack
     #: describes narrower integers that are padded to a byte just as it does int8 and uint8.
     has_known_dtype: Callable[[Any], bool]

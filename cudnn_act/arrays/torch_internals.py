@@ -45,6 +45,8 @@ PATHS = {
     "wrapper": "Tensor._make_wrapper_subclass",
     "tree_map": "utils._pytree.tree_map",
     "saved_hooks": "_C._autograd._top_saved_tensors_default_hooks",
+    "push_saved_hooks": "_C._autograd._push_saved_tensors_default_hooks",
+    "pop_saved_hooks": "_C._autograd._pop_saved_tensors_default_hooks",
     "allows_saved_hooks": "_C._autograd._saved_tensors_hooks_is_enabled",
     # What Dynamo puts into a graph, or knows about it.
     "higher_order_op": "_ops.HigherOrderOperator",
@@ -127,22 +129,23 @@ class _Private:
 
 
 PRIVATE = _Private()
+#: The globals of two modules, which every call reads.
+_FORWARD_AD, _PROFILER = vars(forward_ad), vars(torch.autograd.profiler)
 
 
 def is_dual() -> bool:
     """Whether a level of forward-mode AD is open."""
-    return getattr(forward_ad, "_current_level", 0) >= 0
+    return bool(_FORWARD_AD["_current_level"] >= 0)
 
 
 @contextlib.contextmanager
 def in_dual_level() -> Iterator[None]:
     """A compiled graph opens torch's one level without telling Python. This tells it."""
-    names = vars(forward_ad)
-    before, names["_current_level"] = names["_current_level"], 0
+    before, _FORWARD_AD["_current_level"] = _FORWARD_AD["_current_level"], 0
     try:
         yield
     finally:
-        names["_current_level"] = before
+        _FORWARD_AD["_current_level"] = before
 
 
 def opens_dual_level(target: object) -> bool:
@@ -153,12 +156,17 @@ def opens_dual_level(target: object) -> bool:
 def is_watched() -> int:
     """True if any mode, tracer, transform or level of forward-mode AD is looking at tensors."""
     watched: int = (
-        getattr(forward_ad, "_current_level", 0) >= 0
+        _FORWARD_AD["_current_level"] >= 0
         or PRIVATE.dispatch_modes()
         or PRIVATE.is_tracing()
         or PRIVATE.is_transforming()
     )
     return watched
+
+
+def is_observed() -> int:
+    """``is_watched``, or the profiler runs. Then a kernel takes the way that these can follow."""
+    return _PROFILER["_is_profiler_enabled"] or is_watched()
 
 
 def is_recording() -> bool:
@@ -192,6 +200,10 @@ def is_fake(value: object) -> bool:
 def writes_to(tensor: torch.Tensor) -> int:
     """How often it or a view of its memory has been written to. Inference tensors do not count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+#: The same for a tensor that autograd can save, which is no inference tensor.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -292,7 +304,7 @@ def with_dynamo_settings(
 
 
 def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+    return bool(_PROFILER["_is_profiler_enabled"])
 
 
 def ask_for_the_whole_graph() -> None:
@@ -382,7 +394,11 @@ def opens_transform(target: object) -> bool:
 
 
 def bare_apply(node: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """``node.apply`` without its preamble for ``torch.func``, which takes as long as a small op."""
+    """``node.apply`` without its preamble for ``torch.func``, which takes as long as a small op.
+
+    Autograd's engine likewise calls ``node.backward`` directly from now on.
+    """
+    vars(node)["_backward_cls"].apply = node.backward
     apply: Callable[..., Any] = super(torch.autograd.Function, node).apply  # type: ignore[misc]
     return apply
 

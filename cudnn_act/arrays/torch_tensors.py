@@ -106,12 +106,19 @@ def _constructor(spec: Spec) -> Callable[[], Tensor]:
     return on_huge_pages
 
 
+def constructor_like(tensor: Tensor) -> Callable[[], Tensor]:
+    """A function that allocates a tensor with the layout of this dense one."""
+    return _constructor(_spec(tensor.device, tensor.dtype, tensor.shape, tensor.stride()))
+
+
 class Torch(ArrayLibrary):
     threads = staticmethod(torch.get_num_threads)
     # Autograd notices that a saved tensor has changed by this counter alone.
     written = staticmethod(torch.autograd.graph.increment_version)
     constructor = staticmethod(_constructor)
-    reader = Exchange(ORDINARY, _is_plain, lambda tensor: tensor.dtype in _FROM_TORCH)
+    reader = Exchange(
+        ORDINARY, _is_plain, Tensor.is_neg, lambda tensor: tensor.dtype in _FROM_TORCH
+    )
 
     def view(self, array: Tensor, write: bool) -> View:
         if not (type(array) in ORDINARY and _is_plain(array)):

@@ -59,6 +59,9 @@ class Frontend(Protocol):
 
 #: By the name in a ``NeedsFrontend``, a function that loads that frontend.
 FRONTENDS: dict[str, Callable[[], Frontend]] = {}
+#: By the type of a call's first argument, a frontend's way to take a call that has no options. It
+#: gives the result, or None to decline. This spares describing the arrays in vain.
+CLAIMS: dict[type, Callable[[Operation, Values], Any]] = {}
 
 #: Calls share their requests, because a look-up is quicker than making a named tuple.
 _request = functools.lru_cache(maxsize=256)(Request)
@@ -107,6 +110,10 @@ class Operation:
             if result is not None:
                 return result
         values = self.with_axes(values)
+        is_bare = out is None and stream is None and backend is None and blend is None
+        claim = CLAIMS.get(type(values[0])) if is_bare and values else None
+        if claim and self.definition.keepdims and (result := claim(self, values)) is not None:
+            return result
         try:
             arguments, request = self._gather(values, out, backend, blend)
         except NeedsFrontend as signal:

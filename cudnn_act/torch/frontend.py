@@ -18,8 +18,8 @@ from torch import Tensor
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.arrays.torch_internals import PRIVATE
-from cudnn_act.arrays.torch_tensors import TO_TORCH, is_tracked
-from cudnn_act.calls.operation import Operation, Options, Values, Wrt
+from cudnn_act.arrays.torch_tensors import ORDINARY, TO_TORCH, is_tracked
+from cudnn_act.calls.operation import CLAIMS, Operation, Options, Values, Wrt
 from cudnn_act.frameworks.broadcasting import Broadcasting
 from cudnn_act.support.dtypes import DType
 from cudnn_act.support.sizes import Shape
@@ -34,6 +34,23 @@ def forward(operation: Operation, values: Values, options: Options) -> object:
     if layer is autograd:
         return autograd.forward(operation, values, options)
     return layer.forward(operation, as_tensors(values), options.backend)
+
+
+def _claim(operation: Operation, values: Values) -> object:
+    """The usual call in training: a tensor requires grad, and only autograd is at work."""
+    first: Any = values[0]
+    if not (first.requires_grad and torch.is_grad_enabled()) or torch_internals.is_watched():
+        return None
+    for value in values:
+        if type(value) not in _CLAIMED or (
+            type(value) in ORDINARY and not PRIVATE.has_storage(value)
+        ):
+            return None
+    return autograd.forward(operation, values, _NO_OPTIONS)
+
+
+_CLAIMED, _NO_OPTIONS = {*ORDINARY, float, int, str, type(None)}, Options()
+CLAIMS.update(dict.fromkeys(ORDINARY, _claim))
 
 
 def backward(operation: Operation, dy: Any, values: Values, wrt: Wrt, options: Options) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import operator
 import os
 import re
 import sys
@@ -17,13 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.arrays.torch_internals import SavedHooks
 from cudnn_act.torch.compiler import notes
-from cudnn_act.torch.compiler.emit import recomputing
+from cudnn_act.torch.compiler.emit.recomputing import Pack, Packed, usual_pack
 from cudnn_act.torch.compiler.notes import Note, shown
 
 #: The most rows in each of a printed report's lists, and the most characters in a row.
-_ROWS, _WIDTH = 6, 120
+_ROWS, _WIDTH = 6, 160
 
 
 class _Block:
@@ -31,11 +31,11 @@ class _Block:
 
 
 class _Saved(NamedTuple):
-    packed: recomputing.Packed
+    packed: Packed
     block: _Block | None
 
-    def unpack(self) -> Tensor:
-        return self.packed.unpack()
+    def __call__(self) -> Tensor:
+        return self.packed()
 
 
 class Report:
@@ -61,8 +61,8 @@ class Report:
         self._count(None, size)
         weakref.finalize(recomputation, self._count, None, -size)
 
-    def _pack(self, hooks: SavedHooks | None, tensor: Tensor) -> _Saved:
-        return _Saved(recomputing.packed((), hooks, tensor), self._hold(tensor))
+    def _pack(self, usual: Pack, tensor: Tensor) -> _Saved:
+        return _Saved(usual(tensor), self._hold(tensor))
 
     def _hold(self, tensor: Tensor) -> _Block | None:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
@@ -157,13 +157,15 @@ def report() -> Iterator[Report]:
     (256, 0)
     """
     found = Report()
-    pack = functools.partial(found._pack, torch_internals.saved_hooks())
+    pack = functools.partial(found._pack, usual_pack(torch_internals.saved_hooks()))
     notes.REPORTS.append(found)
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, recomputing.unpacked):
+        with torch.autograd.graph.saved_tensors_hooks(pack, operator.call):
             yield found
     finally:
         notes.REPORTS.remove(found)
 
 
-torch_internals.never_compile([Report._pack.__code__, Report._count.__code__])
+torch_internals.never_compile(
+    each.__code__ for each in (Report._pack, Report._count, _Saved.__call__)
+)

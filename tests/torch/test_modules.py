@@ -48,6 +48,8 @@ def test_what_is_exported(twins):
             "Softmax",
             "LogSoftmax",
             "ScaleShift",
+            "optimize",
+            "report",
             "ThresholdedReLU",
             "backend",
             "convert",

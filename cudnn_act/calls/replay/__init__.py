@@ -29,6 +29,8 @@ class Replays:
         #: ``run(stream, descriptor, *call)`` gives a recorded call's result. For any other call it
         #: gives None, and has done nothing.
         self.run: Callable[..., Any] = _nothing_recorded
+        #: The same, but it takes tensors for plain memory. The caller sees to autograd and tracers.
+        self.run_plain: Callable[..., Any] = _nothing_recorded
 
     def note(self, call: tuple[object, ...], runner: Runner, arguments: Arguments) -> None:
         """``call`` has passed the runner's checks. Record it, if it has been seen before."""
@@ -50,6 +52,7 @@ class Replays:
             self._recordings.remember(key, recording.record(call, runner, arguments))
             if self.run is _nothing_recorded:
                 self.run = compiled.player(self._recordings)
+                self.run_plain = compiled.plain_player(self._recordings)
 
     def clear(self) -> None:
         self._recordings.clear()

@@ -49,7 +49,7 @@ class _NumPyArray(_Object):
 class _ExchangeFields(ctypes.Structure):
     """An ``Exchange``, with the function of its table that describes an array. All 0 at first."""
 
-    _fields_ = words("type other_type is_plain has_known_dtype describe")
+    _fields_ = words("type other_type is_plain is_negated has_known_dtype describe")
 
 
 class _AttributesFields(ctypes.Structure):
@@ -60,10 +60,13 @@ _EXCHANGE, _ATTRIBUTES = permanent((_ExchangeFields(), _AttributesFields()))
 
 
 class Found(ctypes.Structure):
-    """The fingerprint so far, the arrays that have been met, and a reference to drop, or 0."""
+    """The fingerprint so far, the arrays that have been met, and a reference to drop, or 0.
+
+    ``is_vouched_for`` is set by the caller, if it knows that no framework has to see this call.
+    """
 
     _fields_ = (
-        *words("length count held"),
+        *words("length count held is_vouched_for"),
         ("fingerprint", ctypes.c_int64 * _MOST_WORDS),
         ("arrays", ctypes.c_int64 * MOST_ARRAYS),
         ("addresses", ctypes.c_int64 * MOST_ARRAYS),
@@ -84,6 +87,7 @@ def admit(reader: Exchange | Attributes) -> None:
         _ATTRIBUTES.read, _ATTRIBUTES.type = id(reader.read), id(reader.type)
     elif describe := dlpack.describer(reader.types[0]):
         _EXCHANGE.describe, _EXCHANGE.is_plain = describe, id(reader.is_plain)
+        _EXCHANGE.is_negated = id(reader.is_negated)
         _EXCHANGE.has_known_dtype = id(reader.has_known_dtype)
         _EXCHANGE.type, _EXCHANGE.other_type = map(id, reader.types)
 
@@ -161,10 +165,10 @@ def _argument() -> Function:
     def integer(row: Word, n: Word | int) -> Word:
         return f.call("PyLong_AsSsize_t", f.call("PyTuple_GetItem", row, n))
 
-    def require(question: Word) -> None:
+    def require(question: Word, wanted: bool = True) -> None:
         answer = f.call("PyObject_CallOneArg", question, argument)
         f.call("Py_DecRef", answer, returns="void")
-        with f.when(answer.differs(id(True))):
+        with f.when(answer.differs(id(wanted))):
             f.leave()
 
     # One word holds both: the addresses of two types differ by far more than any `place`.
@@ -188,8 +192,13 @@ def _argument() -> Function:
         f.leave(1)
     exchange, is_exchanged = _exchange(f, argument)
     with f.when(is_exchanged):
-        require(exchange.is_plain)
+        with f.when(found.is_vouched_for):
+            require(exchange.is_negated, False)
+        with f.when(found.is_vouched_for.equals(0)):
+            require(exchange.is_plain)
         tensor = _described(f, exchange, argument)
+        with f.when(tensor.data.equals(0)):  # it has no memory
+            f.leave()
         with f.when(tensor.bits.equals(8)):
             require(exchange.has_known_dtype)
         put(

@@ -140,9 +140,10 @@ def _drop(f: Function, *things: Word) -> None:
         f.call("Py_DecRef", thing, returns="void")
 
 
-def _find(f: Function) -> tuple[Record, Word]:
+def _find(f: Function, is_vouched_for: bool = False) -> tuple[Record, Word]:
     """Fingerprint the arguments of a built-in function, but for the stream and the descriptor."""
     found = Record(Found, f.stack(ctypes.sizeof(Found)))
+    found.set(is_vouched_for=int(is_vouched_for))
     key = f.call("fingerprint", found.address, f.parameters[1] + 16, f.parameters[2] - 2)
     _drop(f, found.held)
     with f.when(key.equals(0)):
@@ -156,10 +157,10 @@ def _key() -> Function:
     return f
 
 
-def _repeat() -> Function:
+def _repeat(name: str, is_vouched_for: bool) -> Function:
     """``Replays.run``. It is a built-in function whose ``self`` is the dict of recordings."""
-    f = Function("repeat", 3)
-    found, key = _find(f)
+    f = Function(name, 3)
+    found, key = _find(f, is_vouched_for)
     entry = f.call("PyDict_GetItem", f.parameters[0], key)
     _drop(f, key)
     with f.when(entry.differs(0) & entry.differs(id(None))):
@@ -253,8 +254,9 @@ class _Method(ctypes.Structure):
 class Replayer(NamedTuple):
     #: Takes what ``Replays.run`` does, and gives the fingerprint or None.
     key: Callable[..., bytes | None]
-    #: Gives the function that follows these recordings.
+    #: Each gives a function that follows these recordings: ``Replays.run`` and ``run_plain``.
     player: Callable[[Mapping[bytes, object]], Callable[..., object]]
+    plain_player: Callable[[Mapping[bytes, object]], Callable[..., object]]
 
 
 @built_once(None)
@@ -270,13 +272,14 @@ def compiled() -> Replayer | None:
     parts = [
         *fingerprint.definitions(),
         _key(),
-        _repeat(),
+        _repeat("repeat", False),
+        _repeat("repeat_plain", True),
         _follow(),
         _DECLARATIONS,
         target.attributes,
     ]
     image = jit.compile_object("\n".join(map(str, parts)), target, optimise=True)
-    code = permanent(jit.Code(image, "key", "repeat"))
+    code = permanent(jit.Code(image, "key", "repeat", "repeat_plain"))
     prototype = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )
@@ -287,4 +290,4 @@ def compiled() -> Replayer | None:
         method = permanent(_Method(name.encode(), code.addresses[name], _METH_FASTCALL))
         return lambda own: new(ctypes.addressof(method), own, None)
 
-    return Replayer(built_in("key")(None), built_in("repeat"))
+    return Replayer(built_in("key")(None), built_in("repeat"), built_in("repeat_plain"))

@@ -82,7 +82,7 @@ def _fused(graph: Graph, scope: Scope) -> Callable[..., Any]:
     notes += [log.left_if_memory_bound(node, _objection(analysis, node)) for node in others]
 
     # Emit. There is no point in dropping what a later region has come to save. The option only acts
-    # here, so it decides no region and no cut, and changes no bit.
+    # here, so it decides no cut, and changes no kernel.
     results = (result for call in calls for result, _ in call.fusion.recomputable)
     dropped = {each for each in results if scope.recompute and storage(each) not in memory.saved}
     return variants.forward(graph, calls, dropped, list(filter(None, notes)))

@@ -137,7 +137,7 @@ def test_well_known_decompositions_become_the_op_and_near_misses_do_not(torch, f
     (names, functions), x = zip(*decompositions(torch), strict=True), randn(50)
     found = fast(lambda x: [function(x) for function in functions])(x)
     assert_alike(torch, found, [function(x) for function in functions])
-    notes = [message.partition("(as ")[2].rstrip(")") or None for message in fused(caplog)]
+    notes = [message.partition("; as ")[2].rstrip(")") or None for message in fused(caplog)]
     assert notes == list(names)
     assert torch.equal(found[0], ca.gelu(x, "tanh"))
 
@@ -160,7 +160,7 @@ def test_a_residual_block_is_one_kernel_that_writes_over_the_convolution(
     assert torch.equal(x, before)
     (message,) = fused(caplog)
     assert message.count(",") == 2
-    assert "(over " in message
+    assert "; over " in message
 
 
 def test_a_region_may_have_several_results_our_ops_and_twins(torch, twins, fast, randn, caplog):

@@ -156,7 +156,7 @@ def test_gradients_at_a_bound_are_the_installed_torchs(torch, fast, device, capl
 
 
 @pytest.fixture
-def launches(need, monkeypatch):
+def launches(need, monkeypatch, without_replays):
     """The shapes of the first arguments of all calls of a kernel."""
     operation, seen = need("cudnn_act.calls.operation").Operation, []
     forward = operation.forward
@@ -169,18 +169,65 @@ def launches(need, monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
-@pytest.mark.parametrize(("costs", "least"), [("cpu", 4_000), ("cuda", 1_000_000)])
-def test_the_real_sizes_and_the_device_decide_what_is_fused(
-    torch, usual, need, monkeypatch, launches, dynamic, costs, least
-):
+@pytest.fixture
+def costs_of(need, monkeypatch):
+    """Has the CPU decide as another device would."""
     table = need("cudnn_act.torch.compiler.cost_model").COSTS
-    monkeypatch.setitem(table, "cpu", table[costs])
+    return lambda device: monkeypatch.setitem(table, "cpu", table[device])
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(("costs", "least"), [("cpu", 3_000), ("cuda", 3_250_000)])
+def test_the_real_sizes_and_the_device_decide_what_is_fused(
+    torch, usual, costs_of, launches, dynamic, costs, least
+):
+    costs_of(costs)
     compiled = usual(lambda x, y: (x * 2 + 1, y * 3 - 1), dynamic=dynamic)
     for rows, length in itertools.product((2, least // 8), (least, least - 1)):
         launches.clear()
         compiled(torch.ones(rows, 8), torch.ones(length))
         assert launches == [s for s in ((rows, 8), (length,)) if math.prod(s) >= least]
+
+
+def written_out_norm(x):
+    x = x + 1
+    return (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * 3 - 1).tanh() * 2
+
+
+@pytest.mark.parametrize(
+    ("costs", "function", "size", "verdict"),
+    [
+        ("cpu", lambda x: x.sin() * 2, 1 << 10, "too small to gain"),
+        ("cpu", lambda x: x.sin() * 2, 1 << 17, "for speed"),
+        ("cpu", lambda x: x.sin() * 2, 1 << 18, "for speed; recomputed for linear"),
+        ("cuda", lambda x: x.sin(), 1 << 21, "too small to gain"),
+        ("cuda", lambda x: x.sin(), 1 << 22, "for memory; recomputed for linear"),
+        ("cuda", written_out_norm, 1 << 10, "for speed"),
+        ("cuda", written_out_norm, 1 << 21, "for speed; recomputed for linear"),
+    ],
+)
+def test_the_report_says_whether_a_region_gains_time_or_memory(
+    torch, twins, usual, costs_of, costs, function, size, verdict
+):
+    costs_of(costs)
+    x, weight = (torch.randn(n, 16, requires_grad=True) for n in (size // 64, 2))
+    compiled = usual(lambda x: torch.nn.functional.linear(function(x), weight))
+    with twins.report() as report:
+        y = compiled(x * 1)
+        found = torch.autograd.grad(y.sum(), (x, weight))
+    (note,) = report.notes
+    assert (note.is_fused, note.reason) == (verdict.startswith("for"), verdict)
+    assert report.dropped == size * ("recomputed" in verdict)
+    want = torch.autograd.grad((function(x) @ weight.T).sum(), (x, weight))
+    assert_alike(torch, found, want, rtol=1e-3, atol=1e-2)
+
+
+def test_without_recomputing_no_region_is_fused_for_memory(torch, twins, usual, costs_of):
+    costs_of("cuda")
+    x, weight = (torch.randn(n, 16, requires_grad=True) for n in (1 << 16, 2))
+    with twins.report() as report:
+        usual(lambda x: x.sin() @ weight.T, options={"recompute": False})(x * 1)
+    assert [note.reason for note in report.notes] == ["nothing would be dropped"]
 
 
 def test_without_kernels_for_a_device_torchs_ops_run(torch, fast, need, monkeypatch, launches):

@@ -16,7 +16,10 @@ from tests.torch.compiler.test_backend import fused
 from tests.torch.compiler.test_models import architecture
 from tests.torch.compiler.test_training import block
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.usefixtures("without_replays"),
+]
 
 
 def on_host(torch, value):

@@ -230,6 +230,7 @@ def made_by_kernels(need):
             gc.enable()
 
 
+@pytest.mark.usefixtures("without_replays")
 @pytest.mark.parametrize("hooks", [False, True])
 def test_three_consumers_share_one_recomputation_and_nothing_holds_on(
     torch, need, fast, randn, hooks
@@ -239,9 +240,10 @@ def test_three_consumers_share_one_recomputation_and_nothing_holds_on(
         return sum((h @ weight).trace() for weight in weights)
 
     compiled, weights = fast(function), [randn(8, 8, grad=True) for _ in range(3)]
-    compiled(x := randn(8, 8, grad=True) * 1, weights)
-    source = weakref.ref(x.untyped_storage())
     with made_by_kernels(need) as memories:
+        compiled(x := randn(8, 8, grad=True) * 1, weights)
+        source = weakref.ref(x.untyped_storage())
+        memories.clear()
         with Offloading(torch).context if hooks else contextlib.nullcontext():
             loss = compiled(x, weights)
         del x

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,7 @@ from cudnn_act.torch.compiler.cut.saving import Cut, Memory
 from cudnn_act.torch.compiler.functions.entry import Objection
 from cudnn_act.torch.compiler.group.heads import Head
 from cudnn_act.torch.compiler.group.regions import Region
-from cudnn_act.torch.compiler.metadata import example
+from cudnn_act.torch.compiler.metadata import elements, example
 
 
 class NoGain(Objection):
@@ -32,8 +33,7 @@ class Fusion:
     cut: Cut | None
     #: The nodes whose values its call gives. A padding takes the place of the region's result.
     results: list[Node]
-    #: The size from which its call is faster than torch's ops.
-    least_elements: float
+    thresholds: cost_model.Thresholds
     #: If it ends in a loss, the output head that makes its logits.
     head: Head | None
 
@@ -86,18 +86,22 @@ def decide(region: Region, memory: Memory, head: Head | None, eager_rounding: bo
     pad, padding = placing.padding(region)
     results = [pad] if pad else region.results
 
-    def least_elements(drops_a_result: bool) -> float:
-        device, needs_gradient = example(region.last).device.type, region.needs_gradient
-        least = cost_model.least_elements(
-            region.computed, device, needs_gradient, drops_a_result, bool(pad)
+    def thresholds(dropped: Iterable[Node]) -> cost_model.Thresholds:
+        size = sum(elements(node) * example(node).itemsize for node in dropped)
+        found = cost_model.thresholds(
+            region.computed,
+            example(region.last).device.type,
+            region.needs_gradient,
+            is_padded=bool(pad),
+            dropped=size / max(elements(region.largest), 1),
         )
-        if least == math.inf:
+        if found.to_fuse == math.inf:
             raise NoGain(
                 "a kernel would neither spare a pass over memory nor let a tensor be dropped"
             )
-        return least
+        return found
 
-    least_elements(region.needs_gradient and any(map(memory.consumers, results)))  # at best
+    thresholds(filter(memory.consumers, results if region.needs_gradient else ()))  # at best
     destination = placing.destination(region, padding)
     # Autograd saves the tensors in this order. For `checkpoint`, it must not follow strides.
     tensors = region.tensors if region.needs_gradient else [destination.template, *region.tensors]
@@ -105,5 +109,6 @@ def decide(region: Region, memory: Memory, head: Head | None, eager_rounding: bo
     cut = (
         saving.cut(draft, memory, results, head and head.logits) if region.needs_gradient else None
     )
-    least = least_elements(bool(cut and cut.consumers))
+    pairs = zip(draft.results, results, strict=True)
+    least = thresholds(node for number, node in pairs if cut and number in cut.consumers)
     return Fusion(region, draft, destination, cut, results, least, head)

@@ -43,6 +43,10 @@ class RegionCall:
             if not (inputs_are_guarded and _is_an_input_of_fixed_size(node))
         ]
         self._verdicts = Memo[object, bool](256)
+        #: Those that must not require grad, when grad mode is off and when it is on. A function's
+        #: backward graph is traced without autograd, but double backward runs it with.
+        untracked = [n for n in self._checked if not example(args[n]).requires_grad]
+        self._untracked = untracked, untracked if self._gradient else self._checked
         #: The positions of the numbers that only a call reveals, and the largest that torch takes.
         self._scalars = list(map(args.index, region.scalars))
         dtypes = (step.dtype for step in region.steps if step.scalars)
@@ -50,34 +54,37 @@ class RegionCall:
         needs_autocast = any(step.needs_autocast for step in region.steps)
         self._autocast_device = example(region.last).device.type if needs_autocast else None
 
-    def fused(self, *values: Any) -> Sequence[object]:
-        """Takes the fusion's ``args``. Gives its results, and then their recomputations."""
-        if not self._fits(values):
-            return self._fallback(*values)  # type: ignore[no-any-return]
+    def fused(self, recomputes: bool, *values: Any) -> Sequence[object]:
+        """Takes the fusion's ``args``. Gives its results, and then any recomputations."""
+        # A tracer or a transform has to see torch's ops.
+        if (is_observed := torch_internals.is_observed()) and torch_internals.is_transformed():
+            return self._fallback(*values)
+        if self._autocast_device and not torch.is_autocast_enabled(self._autocast_device):
+            return self._fallback(*values)
+        for n in self._untracked[torch.is_grad_enabled()]:
+            if values[n].requires_grad:
+                self._say_unpredicted(n)
+                return self._fallback(*values)
         own = values[: self._count]
         if grouped := self._kernel.grouped:
             own = tuple(
                 [self._kernel.in_groups(v) if n in grouped else v for n, v in enumerate(own)]
             )
         try:
-            return self._gradient.track(own) if self._gradient else self._kernel.launch(own)[0]
+            launched = self._kernel.launch(own, lambda: self._fits(values), is_observed)
         except ValueError:
             if not self._scalars:
                 raise
-        # Our op has refused a number, as `celu` does an infinite alpha, before it wrote anything.
-        return self._fallback(*values)  # type: ignore[no-any-return]
+            launched = None  # our op has refused a number, as `celu` does an infinite alpha
+        if launched is None:
+            return self._fallback(*values)
+        return self._gradient.track(own, *launched, recomputes) if self._gradient else launched[0]
 
     def _fits(self, values: Sequence[Any]) -> bool:
-        if torch_internals.is_transformed():  # a tracer or a transform has to see torch's ops
+        if any(self._largest < abs(values[n]) < math.inf for n in self._scalars):
             return False
-        if self._autocast_device and not torch.is_autocast_enabled(self._autocast_device):
-            return False
-        if self._scalars and any(self._largest < abs(values[n]) < math.inf for n in self._scalars):
-            return False
-        tensors = [
-            ((t := values[n]).dtype, t.requires_grad, t.shape, t.stride()) for n in self._checked
-        ]
-        if (verdict := self._verdicts.get(seen := (torch.is_grad_enabled(), *tensors))) is None:
+        seen = tuple([((t := values[n]).dtype, t.shape, t.stride()) for n in self._checked])
+        if (verdict := self._verdicts.get(seen)) is None:
             verdict = all(self._is_as_predicted(n, values[n]) for n in self._checked)
             self._verdicts.remember(seen, verdict)
         return verdict
@@ -88,16 +95,17 @@ class RegionCall:
         order, found = layouts.order_of(predicted), layouts.order_of(tensor)
         if found.ones != layouts.order_of(example(region.largest)).ones:
             found = found._replace(is_channels_last=order.is_channels_last)  # it is broadcast
-        is_newly_tracked = tensor.requires_grad and not predicted.requires_grad
-        # A function's backward graph is traced without autograd, but double backward runs it with.
-        is_newly_tracked |= tensor.requires_grad and torch.is_grad_enabled() and not self._gradient
-        if tensor.dtype is not predicted.dtype or found != order or is_newly_tracked:
-            notes.say([log.left(region.shown, f"in this call, {node} is not as torch predicted")])
+        if tensor.dtype is not predicted.dtype or found != order:
+            self._say_unpredicted(position)
             return False
         return True
 
+    def _say_unpredicted(self, position: int) -> None:
+        reason = f"in this call, {self.fusion.draft.args[position]} is not as torch predicted"
+        notes.say([log.left(self.fusion.region.shown, reason)])
+
     @functools.cached_property
-    def _fallback(self) -> Callable[..., Any]:
+    def _fallback(self) -> Callable[..., Sequence[object]]:
         """Few calls ever need it, so it is only built then."""
         fusion, graph = self.fusion, Graph()
         new = {node: graph.placeholder(node.name) for node in fusion.args}

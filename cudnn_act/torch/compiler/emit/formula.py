@@ -96,9 +96,12 @@ def operation_of(
     results: Sequence[tuple[int, DType]],
     leading: int = 0,
     is_differentiated: bool = False,
+    *,
+    layouts: object = None,
 ) -> Operation:
+    """Regions only share an operation, and its recorded calls, if they accept equal ``layouts``."""
     details = body, given, results, leading, is_differentiated
-    if (key := repr(details)) not in _OPERATIONS:
+    if (key := repr((details, layouts))) not in _OPERATIONS:
         _OPERATIONS.remember(key, Operation(RegionFormula(*details), (operation_of, details)))
     return _OPERATIONS[key]
 

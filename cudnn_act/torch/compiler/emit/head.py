@@ -182,7 +182,7 @@ class OutputHead(torch.autograd.Function):
         return None, None, *found
 
 
-_head = recomputing.dropping(torch_internals.bare_apply(OutputHead))
+_head = recomputing.dropping(torch_internals.bare_apply(OutputHead), saves_result=True)
 torch_internals.never_compile(
     [OutputHead.backward.__code__, SlicedGradient.__torch_function__.__code__]
 )

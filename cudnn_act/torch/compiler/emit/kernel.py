@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from cudnn_act.arrays import torch_internals
 from cudnn_act.calls.arguments import Abstract
 from cudnn_act.formula.reductions import Axes
 from cudnn_act.support.sizes import Shape
-from cudnn_act.torch.compiler import log
+from cudnn_act.torch.compiler import layouts, log
 from cudnn_act.torch.compiler.cut import placing
 from cudnn_act.torch.compiler.cut.fusion import Fusion
 from cudnn_act.torch.compiler.emit.formula import Body, operation_of
@@ -57,7 +57,14 @@ class RegionKernel:
         for argument, place in self._updates:
             types[place] = stored[place], draft.dtype(argument)
         leading = sum(example(node).is_floating_point() for node in draft.args[: self._template])
-        self._operation = operation_of(self.body, range(len(draft.args)), types, leading)
+        tensors = (
+            example(node) for node in (region.largest, *draft.args) if node not in region.scalars
+        )
+        predicted = [(each.dtype, layouts.order_of(each)) for each in tensors]
+        self._operation = operation_of(
+            self.body, range(len(draft.args)), types, leading, layouts=predicted
+        )
+        self._forward = profiled(self.body.name, self._operation.forward)
 
         whole = example(region.largest)
         self.results = [
@@ -83,8 +90,13 @@ class RegionKernel:
         if self.padding:
             shapes = (same_shape(example(node), example(region.results[0])) for node in draft.args)
             self._template = next(n for n, fits in enumerate(shapes) if fits)
-        self._has_views = self._groups or any(result.is_squeezed for result in self.results)
-        self._stores_its_results = not (cut or self._has_views) and stored == draft.results
+        #: Whether torch's tensors have other shapes than the kernel's arrays.
+        self.has_views = bool(
+            self.padding or self._groups or any(r.is_squeezed for r in self.results)
+        )
+        places = [result.place for result in self.results]
+        #: Each result's place, and whether that tensor is also saved or given as another result.
+        self._places = [(n, n in self.saved or places.count(n) > 1) for n in places]
         self._check(fusion)
 
     def _check(self, fusion: Fusion) -> None:
@@ -109,25 +121,30 @@ class RegionKernel:
             if shapes[result.place] != (self._split(wanted) if self._groups else wanted):
                 raise Objection("its result has another shape than its arguments broadcast to")
 
-    def launch(self, values: tuple[Any, ...]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The region's results, and all that the kernel has stored."""
+    def launch(
+        self, values: tuple[Any, ...], fits: Callable[[], bool], is_observed: int
+    ) -> tuple[list[Tensor], Sequence[Tensor]] | None:
+        """The region's results, and all that the kernel has stored. None unless ``fits()``.
+
+        A call is only recorded after it has fitted, so one that is replayed needs no such check.
+        """
         padded, out = self._outs(values[self._template]) if self._has_outs else (None, None)
         if self._updates:
             values, out = self._updating(values, out)
-        forward = self._operation.forward
-        if torch_internals.is_profiling():
-            forward = profiled(self.body.name, forward)
-        stored = forward(values, out)
-        if self._stores_its_results:
-            return stored if padded is None else [padded], stored
+        replay = self._operation.replays.run_plain
+        if is_observed or (stored := replay(None, None, None, None, values, out)) is None:
+            if not fits():
+                return None
+            with torch.no_grad():
+                stored = self._forward(values, out)
         # After `detach`, autograd takes a result neither for a view nor for a tensor that is saved.
         if padded is not None:
             return [padded.detach()], stored
-        if self._has_views:
-            return [
-                self._as_shown(each, stored[each.place]).detach() for each in self.results
-            ], stored
-        return [stored[each.place].detach() for each in self.results], stored
+        if self.has_views:
+            return [self._as_shown(r, stored[r.place]).detach() for r in self.results], stored
+        return [
+            stored[n].detach() if is_shared else stored[n] for n, is_shared in self._places
+        ], stored
 
     def _updating(
         self, values: tuple[Any, ...], out: tuple[Tensor | None, ...] | None

@@ -7,39 +7,49 @@ tensors on to the user's hooks, or else check their versions.
 
 from __future__ import annotations
 
-import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
-from cudnn_act.arrays import huge_pages, torch_internals
-from cudnn_act.arrays.torch_internals import SavedHooks
+from cudnn_act.arrays import torch_internals, torch_tensors
+from cudnn_act.arrays.torch_internals import PRIVATE, SavedHooks, version_of
 from cudnn_act.torch.compiler import notes
 
+#: What our hooks keep of a tensor: a function that gives it back.
+Packed: TypeAlias = Callable[[], Tensor]
+Pack: TypeAlias = Callable[[Tensor], Packed]
 
-class Kept(NamedTuple):
-    """A tensor as autograd saves it without hooks."""
 
-    tensor: Tensor
-    version: int
-    #: Whether it is a leaf that requires grad, or a view of one.
-    is_trained: bool
+class _OverwrittenError(RuntimeError):
+    pass
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> Kept:
-        # A result that held its own node would be a cycle, which frees nothing.
-        kept = tensor if tensor.is_leaf else tensor.detach()
-        return cls(kept, torch_internals.writes_to(tensor), _is_trained(tensor))
 
-    def unpack(self) -> Tensor:
-        return _unchanged(self.tensor, self.version)
+def _unchanged(tensor: Tensor, version: int) -> Tensor:
+    if version_of(tensor) != version:
+        raise _OverwrittenError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
+            f"version {version_of(tensor)}; expected version {version} instead"
+        )
+    return tensor
 
-    def peek(self) -> Tensor:
-        return self.unpack()
+
+def kept(tensor: Tensor) -> Packed:
+    """An op's input, as autograd saves it without hooks."""
+    return partial(_unchanged, tensor, version_of(tensor))
+
+
+def usual_pack(hooks: SavedHooks | None) -> Pack:
+    """Saves any tensor as autograd would with these hooks, or without any."""
+    if hooks:
+        return lambda tensor: partial(hooks[1], hooks[0](tensor))
+    # A result that held its own node would be a cycle, which frees nothing.
+    return lambda tensor: kept(tensor if tensor.is_leaf else tensor.detach())
 
 
 class Hooked:
@@ -50,103 +60,78 @@ class Hooked:
     """
 
     def __init__(self, tensor: Tensor, hooks: SavedHooks) -> None:
-        self._memory = weakref.ref(tensor.untyped_storage())
-        self._version = torch_internals.writes_to(tensor)
-        self.is_trained = _is_trained(tensor)
-        self._packed, self._unpack = hooks[0](tensor), hooks[1]
+        self._memory, self._version = weakref.ref(tensor.untyped_storage()), version_of(tensor)
+        self._packed = usual_pack(hooks)(tensor)
         self._fetched: Tensor | None = None
 
     def peek(self) -> Tensor:
         if (tensor := self._fetched) is None:
-            tensor = self._fetched = self._unpack(self._packed)
+            tensor = self._fetched = self._packed()
         # The hooks may have kept the tensor itself, and torch might not have saved it at all.
         is_original = tensor.untyped_storage() is self._memory()
-        is_written = is_original and torch_internals.writes_to(tensor) > self._version
+        is_written = is_original and version_of(tensor) > self._version
         return _unchanged(tensor, self._version) if is_written else tensor
 
-    def unpack(self) -> Tensor:
+    def __call__(self) -> Tensor:
         tensor, self._fetched = self.peek(), None
         return tensor
 
 
-class _HandedOn(NamedTuple):
-    packed: object
-    hook: Callable[[Any], Tensor]
-
-    def unpack(self) -> Tensor:
-        return self.hook(self.packed)
-
-
-def _is_trained(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch_internals.is_of_a_leaf(tensor)
-
-
-class _OverwrittenError(RuntimeError):
-    pass
-
-
-def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    if (now := torch_internals.writes_to(tensor)) != version:
-        raise _OverwrittenError(
-            "one of the variables needed for gradient computation has been modified by an "
-            f"inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
-            f"version {now}; expected version {version} instead"
-        )
-    return tensor
-
-
 class Recomputation:
-    """``fill(out, *sources)`` writes the values of ``result``. All its consumers share one call.
+    """``fill(out, sources)`` writes the values of ``result``. All its consumers share one call.
 
-    A source is a number, or a tensor that is ``Kept`` or ``Hooked``.
+    The sources that others can reach are not in the list, but are given by ``fetches``.
     """
 
-    def __init__(self, fill: Callable[..., object], sources: list[object], result: Tensor):
-        self._fill, self._sources = fill, sources
-        self._memory = weakref.ref(result.untyped_storage())
-        self._layout = result.shape, result.stride(), result.dtype, result.device
-        self._cached: Tensor | None = None
+    __slots__ = (
+        *("_fill", "_sources", "_fetches", "_memory", "_dtype", "_empty"),
+        *("_cached", "_views", "_unpacked", "__weakref__"),
+    )
+
+    def __init__(
+        self,
+        fill: Callable[[Tensor, tuple[object, ...]], object],
+        sources: list[object],
+        fetches: dict[int, Packed],
+        result: Tensor,
+    ) -> None:
+        self._fill, self._sources, self._fetches = fill, sources, fetches
+        self._memory, self._dtype = weakref.ref(result.untyped_storage()), result.dtype
+        self._empty = torch_tensors.constructor_like(result)
+        #: The result, and the layout and the view of it that the last consumer got.
+        self._cached: tuple[Tensor, object, Tensor] | None = None
         self._views = self._unpacked = 0
 
-    def pack(self, tensor: Tensor) -> _Dropped | None:
+    def pack(self, tensor: Tensor, memory: torch.UntypedStorage) -> Packed | None:
         """None unless the tensor is a view of the result."""
-        if tensor.untyped_storage() is not self._memory() or tensor.dtype is not self._layout[2]:
+        if memory is not self._memory() or tensor.dtype is not self._dtype:
             return None
         for report in () if self._views else notes.REPORTS:
-            report.drop(self, tensor.untyped_storage().nbytes())
+            report.drop(self, memory.nbytes())
         self._views += 1
-        return _Dropped(self, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return partial(self._view, (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
-    def copy_leaves(self) -> None:
-        """Make it independent of sources that an optimizer may rewrite."""
-        for n, source in enumerate(self._sources):
-            if isinstance(source, Kept | Hooked) and source.is_trained:
-                self._sources[n] = Kept.of(source.peek().detach().clone())
+    def copy(self, positions: Sequence[int]) -> None:
+        """Make it independent of these sources."""
+        for n in positions:
+            if fetch := self._fetches.pop(n, None):
+                self._sources[n] = fetch().detach().clone()
 
-    def result(self) -> Tensor:
-        if (result := self._cached) is None:
-            values = [v.peek() if isinstance(v, Kept | Hooked) else v for v in self._sources]
-            shape, strides, dtype, device = self._layout
-            result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            if result.is_cpu and not torch_internals.is_watched():
-                huge_pages.advise(result.data_ptr(), result.nbytes)
-            with torch.no_grad():
-                self._fill(result, *values)
+    def _view(self, layout: tuple[Any, Any, Any]) -> Tensor:
+        if self._cached is None:
+            sources = self._sources.copy()
+            for n, fetch in self._fetches.items():
+                sources[n] = fetch()
+            self._fill(result := self._empty(), tuple(sources))
+            view = result.as_strided(*layout)
+        else:
+            result, last, view = self._cached
+            view = view if layout == last else result.as_strided(*layout)
         self._unpacked += 1
         # After a pass with `create_graph` there will be another one.
         is_wanted = self._unpacked % self._views or torch.is_grad_enabled()
-        self._cached = result if is_wanted else None
-        return result
-
-
-class _Dropped(NamedTuple):
-    recomputation: Recomputation
-    shape: Sequence[int]
-    strides: Sequence[int]
-    offset: int
-
-    def unpack(self) -> Tensor:
-        return self.recomputation.result().as_strided(self.shape, self.strides, self.offset)
+        self._cached = (result, layout, view) if is_wanted else None
+        return view
 
 
 class Spare:
@@ -165,81 +150,65 @@ class Spare:
     ) -> None:
         self._memory, self._make = weakref.ref(result.untyped_storage()), make
         self._hooks = torch_internals.saved_hooks()
-        self._sources = [None if t is None else packed(given, None, t) for t in sources]
+        self._sources = [None if t is None else _packed(given, _keep_any, t) for t in sources]
 
-    def pack(self, tensor: Tensor) -> _Replaceable | None:
-        if tensor.untyped_storage() is not self._memory():
+    def pack(self, tensor: Tensor, memory: torch.UntypedStorage) -> Packed | None:
+        if memory is not self._memory():
             return None
-        return _Replaceable(Hooked(tensor, self._hooks) if self._hooks else Kept.of(tensor), self)
+        return partial(
+            self._result, Hooked(tensor, self._hooks) if self._hooks else _keep_any(tensor)
+        )
 
-    def result(self) -> Tensor:
-        with torch.no_grad():
-            return self._make(*[each and each.unpack() for each in self._sources])
-
-
-class _Replaceable(NamedTuple):
-    saved: Kept | Hooked
-    spare: Spare
-
-    def unpack(self) -> Tensor:
+    def _result(self, saved: Packed) -> Tensor:
         try:
-            return self.saved.unpack()
+            return saved()
         except _OverwrittenError:
-            return self.spare.result()
+            with torch.no_grad():
+                return self._make(*[each and each() for each in self._sources])
 
 
-Packed: TypeAlias = Kept | Hooked | _HandedOn | _Dropped | _Replaceable
 _Given: TypeAlias = Sequence[Recomputation | Spare | None]
+_keep_any = usual_pack(None)
 
 
-def packed(given: _Given, hooks: SavedHooks | None, tensor: Tensor) -> Packed:
+def _packed(given: _Given, otherwise: Pack, tensor: Tensor) -> Packed:
     if type(tensor) is Tensor and tensor.layout is torch.strided:
+        memory = tensor.untyped_storage()
         for each in given:
-            if dropped := each and each.pack(tensor):
-                return dropped
-    return _HandedOn(hooks[0](tensor), hooks[1]) if hooks else Kept.of(tensor)
+            if each and (found := each.pack(tensor, memory)):
+                return found
+    return otherwise(tensor)
 
 
-def unpacked(saved: Packed) -> Tensor:
-    return saved.unpack()
-
-
-torch_internals.never_compile([unpacked.__code__])
-
-
-def _saving_through(
-    pack: Callable[[Tensor], Packed], function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def saving_through(pack: Pack, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call ``function``, and have autograd save what ``pack`` makes of each tensor."""
-    hooks = saved_tensors_hooks(pack, unpacked)
     try:
-        with hooks:
-            return function(*args, **kwargs)
-    except BaseException:
-        # Ctrl-C can arrive inside `__enter__` or `__exit__`, which leaves the hooks in force.
-        if torch_internals.saved_hooks() == (pack, unpacked):
-            hooks.__exit__()
+        PRIVATE.push_saved_hooks(pack, operator.call)
+        result = function(*args, **kwargs)
+        PRIVATE.pop_saved_hooks()
+        return result
+    except BaseException:  # which may be Ctrl-C, at any line
+        if torch_internals.saved_hooks() == (pack, operator.call):
+            PRIVATE.pop_saved_hooks()
         raise
 
 
-def noting(hooks: SavedHooks, saved: list[Hooked], function: Callable[..., Any], *args: Any) -> Any:
-    """Call ``function``. What it saves goes through ``hooks``, and is added to ``saved``."""
-
-    def pack(tensor: Tensor) -> Hooked:
-        saved.append(Hooked(tensor, hooks))
-        return saved[-1]
-
-    return _saving_through(pack, function, *args)
-
-
-def dropping(function: Callable[..., Any]) -> Callable[..., Any]:
+def dropping(function: Callable[..., Any], *, saves_result: bool) -> Callable[..., Any]:
     """``function``, which first takes a ``Recomputation`` or a ``Spare`` for some operands."""
+    keep = _keep_any if saves_result else kept
 
     def call(given: _Given, /, *args: object, **kwargs: object) -> object:
-        if not (any(given) and torch_internals.may_hook_saved_tensors()):
+        if not (any(given) and PRIVATE.allows_saved_hooks()):
             return function(*args, **kwargs)
-        pack = functools.partial(packed, given, torch_internals.saved_hooks())
-        return _saving_through(pack, function, *args, **kwargs)
+        hooks = PRIVATE.saved_hooks(False)
+        pack = partial(_packed, given, usual_pack(hooks) if hooks else keep)
+        return saving_through(pack, function, args, kwargs)
 
     call.__name__ = f"{function.__name__}_dropping_its_input"
     return call
+
+
+# A compiled function may call `torch.autograd.grad`, and Dynamo would then trace these.
+torch_internals.never_compile(
+    each.__code__ for each in (_unchanged, Hooked.__call__, Recomputation._view, Spare._result)
+)

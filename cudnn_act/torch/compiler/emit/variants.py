@@ -18,9 +18,11 @@ from torch.fx import Graph, Node
 from cudnn_act.arrays import torch_internals
 from cudnn_act.support.caches import Memo
 from cudnn_act.torch.compiler import log, notes
+from cudnn_act.torch.compiler.cost_model import Choice
 from cudnn_act.torch.compiler.effects import call_of, name_of
 from cudnn_act.torch.compiler.emit import modes, recomputing
 from cudnn_act.torch.compiler.emit.call import RegionCall
+from cudnn_act.torch.compiler.functions.entry import Saves
 from cudnn_act.torch.compiler.functions.table import OWN
 from cudnn_act.torch.compiler.metadata import example, function_of, hint
 from cudnn_act.torch.compiler.notes import Note
@@ -53,7 +55,7 @@ def forward(
             size: size if isinstance(size, int) else int(size.xreplace(given)) for size in {*sizes}
         }
         pairs = zip(sizes, fusions, strict=True)
-        return variant(tuple([real[size] >= each.least_elements for size, each in pairs]))
+        return variant(tuple([each.thresholds.choice(real[size]) for size, each in pairs]))
 
     if not places:
         return choose(())
@@ -78,18 +80,22 @@ def _variant(
     calls: Sequence[RegionCall],
     dropped: Container[Node],
     left: Sequence[Note],
-    is_fused: Sequence[bool],
+    choices: Sequence[Choice],
 ) -> Callable[..., Any]:
-    by_last, own_notes = dict[Node, RegionCall](), list(left)
-    for call, is_worth_it in zip(calls, is_fused, strict=True):
+    by_last, own_notes, worth_dropping = dict[Node, RegionCall](), list(left), set[Node]()
+    for call, choice in zip(calls, choices, strict=True):
         fusion = call.fusion
-        if is_worth_it:
-            consumers = [n for result, ops in fusion.recomputable if result in dropped for n in ops]
+        results = {r: ops for r, ops in fusion.recomputable if choice.recomputes and r in dropped}
+        if choice.is_faster or results:
+            consumers = [node for ops in results.values() for node in ops]
             remarks = [f"recomputed for {log.names(consumers)}"] * bool(consumers)
-            own_notes.append(log.fused(fusion.shown, fusion.remarks + remarks))
+            purpose = "for speed" if choice.is_faster else "for memory"
+            own_notes.append(log.fused(fusion.shown, [purpose, *fusion.remarks, *remarks]))
             by_last[fusion.region.last] = call
+            worth_dropping.update(results)
         else:
-            own_notes.append(log.left(fusion.shown, "too small to gain"))
+            reason = "nothing would be dropped" if choice.recomputes else "too small to gain"
+            own_notes.append(log.left(fusion.shown, reason))
     notes.say(own_notes)
     replaced = {node for each in by_last.values() for node in each.fusion.nodes}
     heads = {call.fusion.head.nodes[0]: call for call in by_last.values() if call.fusion.head}
@@ -97,7 +103,7 @@ def _variant(
     recomputations: dict[Node, list[Node]] = {}
     for node in original.nodes:
         if node in by_last:
-            _insert(graph, by_last[node], dropped, new, recomputations)
+            _insert(graph, by_last[node], worth_dropping, new, recomputations)
         elif node in heads:
             _insert_head(graph, heads[node], new, recomputations)
         elif name_of(node) == "draw_mask" and replaced.isdisjoint(node.users):
@@ -130,7 +136,8 @@ def _insert(
         graph.call_method("detach", (new[node],)) if node in fusion.region.constants else new[node]
         for node in fusion.args
     )
-    given = graph.call_function(call.fused, args)
+    recomputes = any(result in dropped for result, _ in fusion.recomputable)
+    given = graph.call_function(call.fused, (recomputes, *args))
     if spares := recomputations.get(fusion.region.last):
         _drop_inputs(given, spares)
     for index, result in enumerate(fusion.results):
@@ -156,5 +163,8 @@ def _insert_head(
 
 
 def _drop_inputs(consumer: Node, recomputations: Sequence[Node]) -> None:
-    consumer.op, consumer.target = "call_function", recomputing.dropping(function_of(consumer))
+    call = call_of(consumer)
+    saves_result = not call or call.entry.saves is Saves.BOTH
+    function = recomputing.dropping(function_of(consumer), saves_result=saves_result)
+    consumer.op, consumer.target = "call_function", function
     consumer.args = (tuple(recomputations), *consumer.args)
