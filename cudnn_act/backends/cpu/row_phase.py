@@ -5,8 +5,10 @@
 
 - The whole segments are taken row by row, four vectors at a time. Those four are all the terms of
   their accumulators, so no addition has to wait for an earlier turn of the loop.
-- The *end* is what follows the last whole segment, and is all of a short row. The ends of a tile's
-  rows have accumulators in the scratch, and are folded together, with one row in each lane.
+- The *end* is what follows the last whole segment, and is all of a short row. An end with a
+  term for every accumulator is taken along the row, with the accumulators in registers. Shorter
+  ends are taken down the tile's columns. Both leave vectors in the scratch, whose lanes are then
+  folded together, with one row in each lane.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from cudnn_act.backends.cpu.builder import Function, Word, WordLike
+from cudnn_act.backends.cpu.builder import Function, Variable, Word, WordLike
 from cudnn_act.backends.cpu.instructions import LONG_PROGRAM, Evaluator
 from cudnn_act.backends.cpu.row_job import ACCUMULATOR_ROWS, RowSignature, Tile
 from cudnn_act.backends.cpu.vectors import STORED, Emitter, Vector
@@ -54,6 +56,14 @@ def read_statistic(
     kind = next(i.kind for i in program.instructions if i.op == "input" and i.attr == input)
     value = load(address, e.real if kind is Kind.REAL else e.bits)
     return e.binary("icmp ne", value, 0) if kind is Kind.TRUTH else value
+
+
+def _hidden(counter: Word) -> Word:
+    """A loop's counter, behind an empty instruction that hides it from LLVM.
+
+    LLVM would otherwise keep a running address for each operand, and run out of registers.
+    """
+    return counter.function.value(f'call i64 asm "", "=r,0"(i64 {counter}) nounwind memory(none)')
 
 
 class Phase:
@@ -98,9 +108,9 @@ class Phase:
                 row.starts[place] = first_row + per_row * number + per_row * further
         for operand in self._prefetched():
             if operand < self._signature.program.inputs:
-                start = tile.row(operand, number + self._rows_ahead) + self._bytes_ahead
+                start = tile.row(operand, number + self._rows_ahead, further) + self._bytes_ahead
             else:
-                start = tile.row(operand, number)
+                start = tile.row(operand, number, further)
             row.ahead.append((start, self._signature.dtypes[operand].size))
         return row
 
@@ -122,11 +132,11 @@ class Phase:
             if self._step is heaviest(phases[::-1] if operand < inputs else phases[:-1])
         ]
 
-    def _prefetch(self, row: _TileRow, column: Word) -> None:
+    def _prefetch(self, row: _TileRow, column: Word, vectors: int = _CHAINS) -> None:
         """Prefetch as many elements as one turn of a loop takes."""
         e = self._emitter
         for start, size in row.ahead:
-            for offset in range(0, _CHAINS * e.lanes * size, 64):
+            for offset in range(0, vectors * e.lanes * size, 64):
                 e.prefetch((start + column * size + offset).pointer.removeprefix("ptr "))
 
     def _segments(self, number: Word) -> None:
@@ -164,72 +174,86 @@ class Phase:
 
     def _ends(self) -> None:
         """Run the ends of all rows, and leave the totals of the ends in the rows' statistics."""
-        e, f, tile = self._emitter, self._function, self._tile
-        lanes, count, whole, width = e.lanes, tile.count, self._whole, self._width
-        first, per_row = tile.scratch + tile.job.accumulators, ACCUMULATORS // lanes
+        e, f, tile, lanes = self._emitter, self._function, self._tile, self._emitter.lanes
+        first, length = tile.scratch + tile.job.accumulators, self._width - self._whole
+        areas = [
+            _accumulator(e, first, n * ACCUMULATORS // lanes, 0)
+            for n in range(len(self._reductions))
+        ]
+        numbers = Vector("i64", f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", lanes)
+        mask = e.binary("icmp slt", numbers, e.broadcast("i64", length & lanes - 1))
+        with f.when(length < ACCUMULATORS):
+            self._down_the_columns(areas, mask)
+        with f.when(length >= ACCUMULATORS), f.loop(0, tile.count) as number:
+            self._along_an_end(_hidden(number), areas, mask)
+        filled = f.choose(length < ACCUMULATORS, (length + (lanes - 1)) // lanes, 1)
+        for (home, statistic), at in zip(self._reductions, areas, strict=True):
+            totals = tile.statistic(statistic, Word(f, "0"))
+            f.call(f"{home.name.lower()}_ends", totals, at, filled, tile.count)
+
+    def _along_an_end(self, number: Word, areas: list[Word], last_mask: Vector) -> None:
+        """Run one row's end, and store each reduction's accumulators, folded to one vector."""
+        e, f, row, lanes = self._emitter, self._function, self._row(number), self._emitter.lanes
+        homes, width = [place.home for place in self._reductions], self._width
+        neutrals = [e.splat(e.real, _NEUTRAL[home]) for home in homes]
         accumulators = [
-            _accumulator(e, first, n * per_row, 0) for n in range(len(self._reductions))
+            [f.variable(each.name, each.type) for _ in range(0, ACCUMULATORS, lanes)]
+            for each in neutrals
         ]
 
-        def run(positions: _Positions, number: Word, mask: Vector | None = None) -> None:
-            """The chains lie side by side in row ``number``, or in one column from that row on."""
-            terms, (row, column) = self._run(positions, mask), positions[0]
-            vector = (column & ACCUMULATORS - 1) // lanes
-            steps = [(n, 0) if own is row else (0, n) for n, (own, _) in enumerate(positions)]
-            for (home, _), values, start in zip(self._reductions, terms, accumulators, strict=True):
-                addresses = [_accumulator(e, start, vector + a, number + b) for a, b in steps]
-                self._accumulate(home, values, addresses, column - whole < ACCUMULATORS, mask)
+        def value(variable: Variable) -> Vector:
+            return Vector(e.real, str(variable.get()), lanes)
 
-        def down(start: WordLike, chains: int, column: Word, mask: Vector | None = None) -> None:
-            """Run the vector at ``column`` of the rows from ``start`` on, ``chains`` at a time."""
-            with f.loop(start, count - (chains - 1), chains) as counter:
-                # An empty instruction hides the counter from LLVM. It would otherwise keep a
-                # running address for each operand of each row, and run out of registers.
-                number = f.value(f'call i64 asm "", "=r,0"(i64 {counter}) nounwind memory(none)')
-                rows = [self._row(number, chain) for chain in range(chains)]
-                run([(row, column) for row in rows], number, mask)
+        def run(column: Word, chains: int, mask: Vector | None = None) -> None:
+            self._prefetch(row, column, chains)
+            found = self._run([(row, column + chain * lanes) for chain in range(chains)], mask)
+            # A branch picks the accumulators. With an index, they could not stay in registers.
+            for first in range(0, ACCUMULATORS // lanes, chains):
+                with f.when((column & ACCUMULATORS - chains * lanes).equals(first * lanes)):
+                    for home, own, terms in zip(homes, accumulators, found, strict=True):
+                        for total, term in zip(own[first:], terms, strict=False):
+                            total.set(_combined(e, home, value(total), term).name)
 
-        # First go along each row, as long as it has a vector for every chain.
         chained = width & -(_CHAINS * lanes)
-        with f.when(whole < chained), f.loop(0, count) as number:
-            row = self._row(number)
-            with f.loop(whole, chained, _CHAINS * lanes) as column:
-                self._prefetch(row, column)
-                run([(row, column + chain * lanes) for chain in range(_CHAINS)], number)
-        # For the remaining whole vectors, the chains are in different rows.
+        with f.loop(self._whole, chained, _CHAINS * lanes) as column:
+            run(column, _CHAINS)
         with f.loop(chained, width & -lanes, lanes) as column:
-            down(0, _CHAINS, column)
-            down(count & -_CHAINS, 1, column)
-        # The last vector may be only partly inside the row.
-        with f.when(left := width & lanes - 1):
-            numbers = Vector("i64", f"<{', '.join(f'i64 {n}' for n in range(lanes))}>", lanes)
-            down(0, 1, width - left, e.binary("icmp slt", numbers, e.broadcast("i64", left)))
-        filled = f.least((width - whole + (lanes - 1)) // lanes, per_row)
-        for (home, statistic), at in zip(self._reductions, accumulators, strict=True):
-            totals = tile.statistic(statistic, Word(f, "0"))
-            f.call(f"{home.name.lower()}_ends", totals, at, filled, count)
+            run(column, 1)
+        with f.when(width & lanes - 1):
+            run(width & -lanes, 1, last_mask)
+        for home, own, area in zip(homes, accumulators, areas, strict=True):
+            e.store(_fold_vectors(e, home, list(map(value, own))), _accumulator(e, area, 0, number))
 
-    def _accumulate(
-        self,
-        home: Home,
-        terms: list[Vector],
-        addresses: list[Word],
-        is_first: Word,
-        mask: Vector | None,
-    ) -> None:
-        """Add terms to accumulators. Those are never cleared, so the first terms overwrite them."""
-        e, f = self._emitter, self._function
-        if mask:
-            terms = [e.select(mask, term, e.splat(e.real, _NEUTRAL[home])) for term in terms]
-        totals = [f.variable(term.name, term.type) for term in terms]
-        with f.when(is_first.equals(0)):
-            for total, term, at in zip(totals, terms, addresses, strict=True):
-                total.set(_combined(e, home, e.load(at, e.real), term).name)
-        for total, at in zip(totals, addresses, strict=True):
-            at.store(total.get(), terms[0].type)
+    def _down_the_columns(self, areas: list[Word], last_mask: Vector) -> None:
+        """Run ends so short that each term is an accumulator. The chains are in different rows."""
+        e, f, lanes = self._emitter, self._function, self._emitter.lanes
+        count, width = self._tile.count, self._width
+
+        def run(start: WordLike, chains: int, column: Word, mask: Vector | None = None) -> None:
+            """Run the vector at ``column`` of the rows from ``start`` on, ``chains`` at a time."""
+            vector = (column & ACCUMULATORS - 1) // lanes
+            with f.loop(start, count - (chains - 1), chains) as counter:
+                number = _hidden(counter)
+                rows = [self._row(number, chain) for chain in range(chains)]
+                with f.when(width > lanes):  # or the processor sees that the reads are in order
+                    for row in rows:
+                        self._prefetch(row, column, 1)
+                found = self._run([(row, column) for row in rows], mask)
+                for area, terms in zip(areas, found, strict=True):
+                    for chain, term in enumerate(terms):
+                        e.store(term, _accumulator(e, area, vector, number + chain))
+
+        with f.loop(self._whole, width & -lanes, lanes) as column:
+            run(0, _CHAINS, column)
+            run(count & -_CHAINS, 1, column)
+        with f.when(width & lanes - 1):
+            run(0, 1, width & -lanes, last_mask)
 
     def _run(self, positions: _Positions, mask: Vector | None = None) -> list[list[Vector]]:
-        """Run the program at each position and store its results. Gives each reduction's terms."""
+        """Run the program at each position and store its results. Gives each reduction's terms.
+
+        A ``mask`` has the lanes that are inside the row. The terms in other lanes are neutral.
+        """
         step = self._step
         if len(positions) > 1 and len(step.program.instructions) > LONG_PROGRAM:
             each = [self._run([one], mask) for one in positions]
@@ -249,7 +273,11 @@ class Phase:
             elif not place.home.reduces:
                 for (row, column), value in zip(positions, values, strict=True):
                     self._write(place, row.starts[place], column, value, mask)
-        return [values for place, values in results if place.home.reduces]
+        e, totals = self._emitter, [each for each in results if each[0].home.reduces]
+        return [
+            [e.select(mask, v, e.splat(e.real, _NEUTRAL[home])) if mask else v for v in values]
+            for (home, _), values in totals
+        ]
 
     def _add_to_sum(
         self, place: Place, positions: _Positions, terms: list[Vector], mask: Vector | None
