@@ -137,9 +137,20 @@ def known_as(number: float, value: Value) -> Value:
     return differentiated_as(alias(real(number), value), value)
 
 
-@from_result_and_statistic(softmax, lambda y, axis: total(y * y, axis) / 2)
+@differentiable
+def _half_square(y: Value) -> Value:
+    """Its slope is stated, because that of the product would be two terms at each element."""
+    return y * y / 2
+
+
+@derivative_of(_half_square)
+def _(y: Value) -> Value:
+    return y
+
+
+@from_result_and_statistic(softmax, lambda y, axis: -total(_half_square(y), axis))
 def _(y: Value, statistic: Value) -> tuple[Value, Value]:
-    return y, -y
+    return y, y
 
 
 @from_result_and_statistic(log_softmax, lambda y, axis: total(natural_exp(y), axis))
