@@ -1,6 +1,6 @@
 """The host's time for a training step, which is what a fast GPU waits for.
 
-The models are so small that their kernels take no time, and the backend's size thresholds are off.
+The models are so small that their kernels take no time.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import transformers
 
+import cudnn_act.torch as cat
 from benchmarks.cpu import use_threads
 from benchmarks.timing import race
 from cudnn_act.torch.compiler import cost_model
@@ -34,34 +35,41 @@ def without_thresholds() -> contextlib.AbstractContextManager[object]:
     return mock.patch.multiple(cost_model, _OURS=0, _OURS_WITH_AUTOGRAD=0)
 
 
-def step_of(name: str, **compiling: Any) -> Callable[[], None]:
+def step_of(name: str, prepare: Callable[[Any], Any], *, fuses_all: bool) -> Callable[[], None]:
     """Two sequences of 8 tokens or two images of 32 x 32, through a model of its own."""
     torch.manual_seed(0)
     kind = getattr(transformers, f"{name}Model")
-    model = kind(kind.config_class(**MODELS[name])).train()
+    forward = prepare(kind(kind.config_class(**MODELS[name])).train())
     given = torch.randint(100, (2, 8)) if name == "Llama" else torch.randn(2, 3, 32, 32)
-    forward = torch.compile(model, **compiling) if compiling else model
 
     def step() -> None:
         forward(given).last_hidden_state.sum().backward()
 
-    with without_thresholds():
+    with without_thresholds() if fuses_all else contextlib.nullcontext():
         step()
     return step
+
+
+def contenders(name: str) -> dict[str, Callable[[], None]]:
+    torch.compiler.reset()
+    ours = functools.partial(torch.compile, backend="cudnn_act")
+    ways = {
+        "eager": lambda model: model,
+        "ours": ours,
+        "recompute=False": functools.partial(ours, options={"recompute": False}),
+        "optimize": cat.optimize,
+        "optimize as it is": cat.optimize,
+        "Inductor": torch.compile,
+    }
+    return {
+        who: step_of(name, way, fuses_all=who != "optimize as it is") for who, way in ways.items()
+    }
 
 
 def host_time() -> Iterator[dict[str, Any]]:
     use_threads(1)
     for name in MODELS:
-        torch.compiler.reset()
-        build = functools.partial(step_of, name)
-        steps = {
-            "eager": build(),
-            "ours": build(backend="cudnn_act"),
-            "recompute=False": build(backend="cudnn_act", options={"recompute": False}),
-            "Inductor": build(backend="inductor"),
-        }
-        yield {"model": name, "seconds": race(steps, 61)}
+        yield {"model": name, "seconds": race(contenders(name), 61)}
 
 
 def region_cost() -> Iterator[dict[str, Any]]:

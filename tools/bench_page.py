@@ -141,12 +141,12 @@ def first_steps(record):
 def host_time(record):
     def cells(seconds):
         yield milliseconds(seconds["eager"])
-        for who in ("ours", "recompute=False", "Inductor"):
+        for who in ("ours", "recompute=False", "optimize", "optimize as it is", "Inductor"):
             yield f"{seconds[who] / seconds['eager']:.2f}"
 
-    header = ["Model", "Eager mode, ms", "Our share of that", "With `recompute=False`"]
+    header = ["Model", "Eager mode, ms", "The backend", "With `recompute=False`", "`optimize`"]
     rows = [[row["model"], *cells(row["seconds"])] for row in record["host_time"]]
-    return table([*header, "Inductor's"], rows)
+    return table([*header, "`optimize` as it is", "Inductor"], rows)
 
 
 def physics(record):
