@@ -140,9 +140,8 @@ def finetuning() -> Iterator[Row]:
     for name, recipe in RECIPES.items():
         torch.compiler.reset()
         steps = {who: step_of(recipe, who) for who in ("eager", "ours", "Inductor")}
-        row = {"recipe": name, "peak": {who: _peak(step) for who, step in steps.items()}}
-        # This CPU emulates bfloat16 products, which then take nearly all the time.
-        yield row if recipe.autocast else {**row, "seconds": race(steps, 5, is_warm=True)}
+        peaks = {who: _peak(step) for who, step in steps.items()}
+        yield {"recipe": name, "peak": peaks, "seconds": race(steps, 7, is_warm=True)}
 
 
 def pretrained() -> Iterator[Row]:

@@ -26,7 +26,7 @@ from cudnn_act.plan import Explanation as Explanation
 from cudnn_act.plan import Plan as Plan
 from cudnn_act.stream import Stream as Stream
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _advice.OPS.update(ops.__all__)
 
