@@ -153,7 +153,7 @@ class _Scheduler:
         outputs = dict(enumerate(self._program.outputs, self._program.inputs))
         of_elements = {n: position for n, position in outputs.items() if not self._per_row[n]}
         heights = _heights(self._program)
-        for height in reversed(range(max(heights.values()) + 1)):
+        for height in reversed(range(max(heights.values(), default=-1) + 1)):
             later = [steps[n].args[0] for n, own in heights.items() if own < height]
             now = [n for n, own in heights.items() if own == height]
             now.sort(key=lambda n: steps[n].op in ROTATIONS)

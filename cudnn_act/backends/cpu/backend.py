@@ -28,6 +28,9 @@ from cudnn_act.support.sizes import later
 STREAMING_BYTES = 32 << 20
 #: A thread is only called in for this much work, which is several times what waking it costs.
 NANOSECONDS_PER_THREAD = 8_000
+#: An elementwise program goes to the row kernel if it has so many inputs with one value per row, if
+#: its rows have one of these lengths, and if the last two axes have so many elements.
+_MANY_PER_ROW, _SHORTEST, _LONGEST, _LEAST_TILE = 3, 8, 1024, 4096
 
 _COPY = Program(DOUBLE, (Instruction("input", Kind.REAL),), outputs=(0,), inputs=1, uniforms=0)
 
@@ -58,6 +61,24 @@ def _print(signature: Signature | RowSignature) -> str:
 @built_once(512)
 def compiled(signature: Signature | RowSignature) -> Kernel:
     return Kernel(signature)
+
+
+def _goes_by_rows(task: Task) -> bool:
+    """Whether the row kernel runs it. That is also faster for several values per short row.
+
+    The other kernel would first spread each of them over a vector, or over the whole row.
+    """
+    layout = task.layout
+    if task.program.is_rowwise or layout.sums or len(layout.shape) < 2:
+        return task.program.is_rowwise
+    *_, rows, width = layout.shape
+    along = [each for each in layout.inputs if each.strides[-1]] + list(layout.outputs)
+    return (
+        sum(bool(o.strides[-2] and not o.strides[-1]) for o in layout.inputs) >= _MANY_PER_ROW
+        and all(each.strides[-1] == each.dtype.size for each in along)
+        and _SHORTEST <= width <= _LONGEST
+        and rows * width >= _LEAST_TILE
+    )
 
 
 def _signature(task: Task, tiling: Tiling) -> Signature:
@@ -122,7 +143,7 @@ class Cpu(Backend):
         )
 
     def source(self, task: Task) -> str:
-        if task.program.is_rowwise:
+        if _goes_by_rows(task):
             return print_row_kernel(RowSignature.of(task, jit.host()))
         task = paired_up(task)
         return print_kernel(_signature(task, Tiling(task.layout)))
@@ -139,7 +160,7 @@ class Cpu(Backend):
         return consecutive_parts(rows, row_job.parts(groups, rows, width))
 
     def prepare(self, task: Task, device: object) -> Launch:
-        if task.program.is_rowwise:
+        if _goes_by_rows(task):
             kernel = compiled(rows := RowSignature.of(task, jit.host()))
             fields = _fields(task, kernel)
             return _launch(task, kernel, [], row_job.describe(task, rows.schedule, **fields))

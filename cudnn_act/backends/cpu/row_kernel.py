@@ -9,7 +9,8 @@ which follow the program's schedule from ``formula/phases.py`` and each go throu
 - ``statistics<n>`` computes statistics from other statistics, with one row in each lane.
 - ``store`` copies statistics to the outputs that have one value per row.
 
-``row_job.py`` says where all of these find their data.
+``row_job.py`` says where all of these find their data. An elementwise program with several values
+per row may come here too, and then has one phase.
 """
 
 from __future__ import annotations

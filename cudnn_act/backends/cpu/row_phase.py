@@ -106,8 +106,9 @@ class Phase:
             elif not place.home.reduces:
                 first_row = carried + per_value * place.number
                 row.starts[place] = first_row + per_row * number + per_row * further
+        inputs = self._signature.program.inputs
         for operand in self._prefetched():
-            if operand < self._signature.program.inputs:
+            if Place(Home.OPERAND, operand) in step.writes or operand < inputs:
                 start = tile.row(operand, number + self._rows_ahead, further) + self._bytes_ahead
             else:
                 start = tile.row(operand, number, further)
@@ -118,7 +119,8 @@ class Phase:
         """The operands that this phase prefetches: the next tile's inputs, and this one's outputs.
 
         Only the first phase reads from memory, and only the last writes to it. To keep memory busy
-        meanwhile, the phase with the most arithmetic prefetches. For outputs that is not the last.
+        meanwhile, the phase with the most arithmetic prefetches. For outputs that is not the last,
+        unless it is the only one. Then it prefetches those of the next tile.
         """
         phases = [step for step in self._signature.schedule.steps if not step.per_row]
 
@@ -129,7 +131,7 @@ class Phase:
         return [
             operand
             for operand in sorted(self._signature.streamed)
-            if self._step is heaviest(phases[::-1] if operand < inputs else phases[:-1])
+            if self._step is heaviest(phases[::-1] if operand < inputs else phases[:-1] or phases)
         ]
 
     def _prefetch(self, row: _TileRow, column: Word, vectors: int = _CHAINS) -> None:
