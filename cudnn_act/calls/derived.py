@@ -136,7 +136,7 @@ class DyDotTangent(Tangent):
     Double backward differentiates (Jᵀ dy) · v, which equals dy · (J v). This op computes the terms
     of the second form, so one backward pass through it gives the gradient's gradient, for the
     arguments and each dy at once. It adds up the terms of the op's results. If the formula reduces,
-    they may differ in shape, so it gives a tuple of them instead.
+    several results may differ in shape, so it gives a tuple of their terms instead.
     """
 
     def __init__(self, of: Definition, kept: tuple[int, ...]) -> None:
@@ -148,7 +148,7 @@ class DyDotTangent(Tangent):
         rates = results_of(self, super().inline(values[: self._count]))
         dys = map(real, values[self._count :])
         terms, dtype = map(operator.mul, rates, dys), _computing_dtype(rates)
-        if current().reduces:
+        if current().reduces and len(rates) > 1:
             return tuple(cast(term, dtype) for term in terms)
         return cast(functools.reduce(operator.add, terms), dtype)
 

@@ -59,10 +59,10 @@ class Forward(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         wrt = tuple(itertools.compress(call.operation.names, needed))
         dy, values = dys if ctx.floats else dys[0], _saved(ctx)
-        run = call.operation.backward
+        run = gradients
         if torch_internals.is_profiling():
             run = profiled(f"{call.operation.name} (backward)", run)
-        return None, *_spread(run(dy, values, wrt, None, None, call.backend), needed)
+        return None, *_spread(run(call.operation, dy, values, wrt, call.backend), needed)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *rates: Tensor | None) -> object:
@@ -76,10 +76,10 @@ class Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: CallTemplate, stream: Any, *arguments: object) -> object:
-        gradients, options = call.run(arguments, None, stream), Options(backend=call.backend)
-        save(ctx, call.operation, options, arguments, gradients, torch_internals.is_dual())
+        found, options = call.run(arguments, None, stream), Options(backend=call.backend)
+        save(ctx, call.operation, options, arguments, found, torch_internals.is_dual())
         ctx.wrt, ctx.is_tuple = call.wrt, call.is_tuple
-        return gradients
+        return found
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -108,6 +108,17 @@ class Backward(torch.autograd.Function):
         return tuple(map(torch.add, moved, linear))
 
 
+def gradients(
+    operation: Operation, dy: Any, values: Values, wrt: tuple[str, ...], backend: str | None = None
+) -> Any:
+    """``operation.backward`` for a node, which spares a repeated call the checks of each tensor."""
+    if not (torch.is_grad_enabled() or torch_internals.is_observed()):
+        replay = operation.replays.run_plain
+        if found := replay(None, None, backend, None, values, dy, None, None, wrt):
+            return found
+    return operation.backward(dy, values, wrt, None, None, backend)
+
+
 def _second_order(ctx: Any, rates: Values, needed: Sequence[bool]) -> Sequence[Any]:
     """Differentiate ``sum(gradients * rates)`` for the ``needed`` arguments of a ``Backward``."""
     (dys, values), operation = ctx.call.split(_saved(ctx)), ctx.call.operation
@@ -118,8 +129,8 @@ def _second_order(ctx: Any, rates: Values, needed: Sequence[bool]) -> Sequence[A
     wrt = tuple(itertools.compress((*of_dys, *operation.names), needed))
     ones = tuple(torch.ones((), device=dy.device).expand(dy.shape) for dy in given)
     try:
-        seed = ones if TENSORS.trace(operation, values).reduces else ones[0]
-        found: Sequence[Tensor] = pairing.backward(seed, (*values, *rates, *given), wrt)
+        seed = ones if len(ones) > 1 and TENSORS.trace(operation, values).reduces else ones[0]
+        found: Sequence[Tensor] = gradients(pairing, seed, (*values, *rates, *given), wrt)
     except TooLargeError:  # each order takes twice the arrays of the one before
         graph = TENSORS.trace(operation, values).graph
         if has_users_rule(graph) or not operation.definition.is_exportable:
