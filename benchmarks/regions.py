@@ -45,15 +45,18 @@ CASES = [
     ("sum amax", (1024,), "contiguous", (0,)),
     ("mean var softmax layer_norm rms_norm", (1024,), "transposed", (1,)),
     ("sum log_softmax layer_norm rms_norm", (16,), "contiguous", (1,)),
+    ("sum amax", (4,), "contiguous", (1,)),
+    ("var", (1024,), "transposed", (0, 1)),
     ("layer_norm", (80,), "contiguous", (1,)),
     ("sum amax log_softmax", (256, 64), "contiguous", (1,)),
     ("sum var softmax", (32, 8), "contiguous", (1,)),
     ("mean", (512, 7, 7), "contiguous", (2, 3)),
     ("mean amax", (512, 7, 7), "channels_last", (2, 3)),
     ("mean", (512, 7, 7), "channels_last", (0, 2, 3)),
-    *(("cross_entropy", (classes,), "contiguous", (1,)) for classes in (2, 10, 16)),
+    *(("cross_entropy", (classes,), "contiguous", (1,)) for classes in (2, 10, 16, 32)),
     ("cross_entropy", (21, 128, 128), "contiguous", (1,)),
     ("cross_entropy", (21, 128, 128), "channels_last", (1,)),
+    ("cross_entropy", (64, 16, 16), "contiguous", (1,)),
     ("cross_entropy", (150, 64, 64), "contiguous", (1,)),
     *(
         (names, shape, layout, (1,))
@@ -62,6 +65,7 @@ CASES = [
             ("group_norm instance_norm batch_norm", (512, 3, 3)),
             ("group_norm", (512, 7, 7)),
             ("group_norm", (256, 16, 16)),
+            ("group_norm", (256, 28, 28)),
             ("group_norm batch_norm", (64, 56, 56)),
         ]
     ),
@@ -100,7 +104,7 @@ def contenders(name, shape, layout, axes, is_training):
 def regions():
     """Tensors of about 2**22 float32 elements, on one thread. Training includes the forward pass.
 
-    Where the backend leaves a function to torch, the ratio shows the noise.
+    Where the backend leaves a function to torch, the ratio shows Dynamo's own time and the noise.
     """
     use_threads(1)
     for names, shape, layout, axes in CASES:
