@@ -3,8 +3,9 @@
 ``formula/phases.py`` fixes the order of addition: a row is cut into segments, a segment is added to
 64 accumulators, and those are *folded* to one total. A phase treats a row in two pieces.
 
-- The whole segments are taken row by row, four vectors at a time. Those four are all the terms of
-  their accumulators, so no addition has to wait for an earlier turn of the loop.
+- The whole segments are taken row by row, four vectors at a time. If four vectors hold all the
+  accumulators, those stay in registers and the row is read in order. Narrower vectors would not
+  fit, so there the four are all the terms of one vector of accumulators.
 - The *end* is what follows the last whole segment, and is all of a short row. An end with a
   term for every accumulator is taken along the row, with the accumulators in registers. Shorter
   ends are taken down the tile's columns. Both leave vectors in the scratch, whose lanes are then
@@ -152,20 +153,12 @@ class Phase:
             return
         homes = [place.home for place in self._reductions]
         segments, first_total = tile.job.segments, tile.scratch + tile.job.totals
-        # Each reduction has an array of its segments' totals, and accumulators on the stack.
+        # Each reduction has an array of its segments' totals.
         totals = [first_total + segments * (n * word) for n in range(len(homes))]
-        slots = [f.allocate(f"[{ACCUMULATORS} x {e.real}], align 64") for _ in homes]
-        accumulators = [f.value(f"ptrtoint ptr {slot} to i64") for slot in slots]
         with f.loop(0, whole, SEGMENT) as first:
-            with f.loop(0, ACCUMULATORS, lanes) as column:
-                self._prefetch(row, first + column * _CHAINS)
-                positions = [(row, first + column + n * ACCUMULATORS) for n in range(_CHAINS)]
-                for home, terms, at in zip(homes, self._run(positions), accumulators, strict=True):
-                    total = functools.reduce(functools.partial(_combined, e, home), terms)
-                    e.store(total, at + column * word)
-            for home, at, own_totals in zip(homes, accumulators, totals, strict=True):
-                vectors = [e.load(at + n * word, e.real) for n in range(0, ACCUMULATORS, lanes)]
-                total = _fold_lanes(e, home, [_fold_vectors(e, home, vectors)])
+            vectors = self._segment(row, first)
+            for home, vector, own_totals in zip(homes, vectors, totals, strict=True):
+                total = _fold_lanes(e, home, [vector])
                 e.store_first_lane(total, own_totals + first // SEGMENT * word)
         for (home, statistic), own_totals in zip(self._reductions, totals, strict=True):
             at = tile.statistic(statistic, number)
@@ -173,6 +166,26 @@ class Phase:
                 (own_totals + whole // SEGMENT * word).store(at.load(e.real), e.real)
             f.call(f"{home.name.lower()}_segments", own_totals, segments)
             at.store(own_totals.load(e.real), e.real)
+
+    def _segment(self, row: _TileRow, first: Word) -> list[Vector]:
+        """``_along`` for one segment. With narrow vectors, it takes one accumulator at a time."""
+        e, f, lanes, word = self._emitter, self._function, self._emitter.lanes, self._word
+        if _CHAINS * lanes == ACCUMULATORS:
+            return self._along(row, first, first + SEGMENT)
+        homes = [place.home for place in self._reductions]
+        slots = [f.allocate(f"[{ACCUMULATORS} x {e.real}], align 64") for _ in homes]
+        accumulators = [f.value(f"ptrtoint ptr {slot} to i64") for slot in slots]
+        with f.loop(0, ACCUMULATORS, lanes) as column:
+            self._prefetch(row, first + column * _CHAINS)
+            positions = [(row, first + column + n * ACCUMULATORS) for n in range(_CHAINS)]
+            for home, terms, at in zip(homes, self._run(positions), accumulators, strict=True):
+                total = functools.reduce(functools.partial(_combined, e, home), terms)
+                e.store(total, at + column * word)
+        offsets = range(0, ACCUMULATORS * word, lanes * word)
+        return [
+            _fold_vectors(e, home, [e.load(at + offset, e.real) for offset in offsets])
+            for home, at in zip(homes, accumulators, strict=True)
+        ]
 
     def _ends(self) -> None:
         """Run the ends of all rows, and leave the totals of the ends in the rows' statistics."""
@@ -186,17 +199,22 @@ class Phase:
         mask = e.binary("icmp slt", numbers, e.broadcast("i64", length & lanes - 1))
         with f.when(length < ACCUMULATORS):
             self._down_the_columns(areas, mask)
-        with f.when(length >= ACCUMULATORS), f.loop(0, tile.count) as number:
-            self._along_an_end(_hidden(number), areas, mask)
+        with f.when(length >= ACCUMULATORS), f.loop(0, tile.count) as counter:
+            row = self._row(number := _hidden(counter))
+            vectors = self._along(row, self._whole, self._width, mask)
+            for vector, area in zip(vectors, areas, strict=True):
+                e.store(vector, _accumulator(e, area, 0, number))
         filled = f.choose(length < ACCUMULATORS, (length + (lanes - 1)) // lanes, 1)
         for (home, statistic), at in zip(self._reductions, areas, strict=True):
             totals = tile.statistic(statistic, Word(f, "0"))
             f.call(f"{home.name.lower()}_ends", totals, at, filled, tile.count)
 
-    def _along_an_end(self, number: Word, areas: list[Word], last_mask: Vector) -> None:
-        """Run one row's end, and store each reduction's accumulators, folded to one vector."""
-        e, f, row, lanes = self._emitter, self._function, self._row(number), self._emitter.lanes
-        homes, width = [place.home for place in self._reductions], self._width
+    def _along(
+        self, row: _TileRow, start: Word, stop: Word, last_mask: Vector | None = None
+    ) -> list[Vector]:
+        """Run a segment, or with a mask an end. Gives each reduction's terms, added to a vector."""
+        e, f, lanes = self._emitter, self._function, self._emitter.lanes
+        homes = [place.home for place in self._reductions]
         neutrals = [e.splat(e.real, _NEUTRAL[home]) for home in homes]
         accumulators = [
             [f.variable(each.name, each.type) for _ in range(0, ACCUMULATORS, lanes)]
@@ -216,15 +234,16 @@ class Phase:
                         for total, term in zip(own[first:], terms, strict=False):
                             total.set(_combined(e, home, value(total), term).name)
 
-        chained = width & -(_CHAINS * lanes)
-        with f.loop(self._whole, chained, _CHAINS * lanes) as column:
+        chained = stop & -(_CHAINS * lanes)
+        with f.loop(start, chained, _CHAINS * lanes) as column:
             run(column, _CHAINS)
-        with f.loop(chained, width & -lanes, lanes) as column:
-            run(column, 1)
-        with f.when(width & lanes - 1):
-            run(width & -lanes, 1, last_mask)
-        for home, own, area in zip(homes, accumulators, areas, strict=True):
-            e.store(_fold_vectors(e, home, list(map(value, own))), _accumulator(e, area, 0, number))
+        if last_mask:
+            with f.loop(chained, stop & -lanes, lanes) as column:
+                run(column, 1)
+            with f.when(stop & lanes - 1):
+                run(stop & -lanes, 1, last_mask)
+        pairs = zip(homes, accumulators, strict=True)
+        return [_fold_vectors(e, home, list(map(value, own))) for home, own in pairs]
 
     def _down_the_columns(self, areas: list[Word], last_mask: Vector) -> None:
         """Run ends so short that each term is an accumulator. The chains are in different rows."""
