@@ -1,6 +1,7 @@
 """Models in plain torch for the tests of `optimize`, and ways to write a loop over blocks."""
 
 import contextlib
+import functools
 
 import torch
 from torch import nn
@@ -57,6 +58,92 @@ class Stack(nn.Module):
         for block in self.blocks:
             x = block(x)
         return x
+
+
+class Headed(Stack):
+    """Each subclass reaches its head, which a `tanh` follows, in another way."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 8)
+
+    @torch.enable_grad()
+    def forward(self, x, flag):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x).tanh() * (2 if flag else 3)
+
+    predict = forward
+
+
+class ThroughSuper(Headed):
+    def forward(self, x, flag):
+        return super().forward(x, flag)
+
+
+class ThroughTwoParents(ThroughSuper):
+    def forward(self, *args):
+        return super().forward(*args).cos() + self.head.bias
+
+
+class ThroughItsClass(Headed):
+    def forward(self, x, flag):
+        return Headed.forward(self, x, flag=flag)
+
+
+class ThroughAMethodInAContext(Headed):
+    def forward(self, x, flag):
+        with contextlib.suppress(KeyError):
+            x = self.predict(x, flag)
+            return -{True: x}[flag]
+        return x
+
+
+class Recursive(Headed):
+    def forward(self, x, flag):
+        return self.repeat(x, 1 + flag)
+
+    def repeat(self, x, times):
+        x = self.repeat(x, times - 1) if times else self.features(x)
+        return self.head(x).tanh()
+
+
+class InBranches(Headed):
+    def forward(self, x, flag):
+        if flag:
+            x = self.features(x)
+            return self.head(x).tanh()
+        for block in self.blocks[:2]:
+            x = block(x)
+        return self.head(-x).tanh()
+
+
+class InABranchThatJoins(Headed):
+    def forward(self, x, flag):
+        if flag:
+            x = self.features(x)
+            x = self.head(x)
+        else:
+            x = self.features(-x)
+        return x.tanh()
+
+
+def with_another_way(function):
+    @functools.wraps(function)
+    def forward(self, x):
+        return functional.silu(x @ self.weight) if self.training else function(self, x)
+
+    return forward
+
+
+class Expert(nn.Linear):
+    forward = with_another_way(nn.Linear.forward)
+
+
+class WithExpert(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.norm = Expert(width, width, bias=False)
 
 
 def unassigned(self, x, flag, *more, shift=1, **named):

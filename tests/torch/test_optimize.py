@@ -253,6 +253,75 @@ def test_a_forward_is_cut_without_changing_its_meaning(torch, twins, plain, grap
     assert bool(count(graphs, "tanh")) == has_tail
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ThroughSuper",
+        "ThroughTwoParents",
+        "ThroughItsClass",
+        "ThroughAMethodInAContext",
+        "Recursive",
+        "InBranches",
+        "InABranchThatJoins",
+    ],
+)
+def test_a_head_may_be_in_a_parent_a_method_or_a_branch(torch, twins, plain, graphs, name):
+    eager = getattr(plain, name)()
+    model, x = twins.optimize(copy.deepcopy(eager)), torch.randn(2, 8)
+    for flag in True, False:
+        found = [
+            (y := each(x, flag), torch.autograd.grad(y.sum(), each.blocks[0].up.weight))
+            for each in (model, eager)
+        ]
+        assert_alike(torch, *found)
+    assert max(graph.count("gelu") for graph in graphs) == 1
+    assert count(graphs, "linear", "tanh")
+    assert not count(graphs, "gelu", "tanh")
+
+
+def test_a_subclass_of_a_transformers_model_keeps_the_fused_head(torch, twins, build, graphs):
+    class Doubled(type(build())):
+        def forward(self, *args, **kwargs):
+            outputs = super().forward(*args, **kwargs)
+            return 2 * outputs.loss, outputs.logits
+
+    eager = Doubled(build().config)
+    assert_same_step(torch, twins.optimize(copy.deepcopy(eager)), eager)
+    assert count(graphs, "linear", "cross_entropy") == count(graphs, ATTENTION) == 1
+
+
+def test_a_hooked_blocks_children_are_compiled_with_their_decorators(torch, twins, plain, graphs):
+    eager = plain.GPT(block=plain.WithExpert)
+    model = twins.optimize(copy.deepcopy(eager))
+    for block in model.transformer.h:
+        block.up.register_forward_hook(lambda *args: None)
+    assert_same_step(torch, model, eager)
+    assert count(graphs, "matmul", "silu") == 1
+
+
+def test_a_traced_step_leaves_nothing_alive(torch, twins, build, graphs):
+    """A graph that lived on would also pin the old shapes of the weights that are resized."""
+    model, eager = twins.optimize(build()), build()
+    outputs = model(tokens(torch), labels=tokens(torch))
+    keys = weakref.ref(outputs.cache.layers[0].keys)
+    del outputs
+    assert keys() is None
+    assert gc.isenabled()
+    for each in model, eager:
+        torch.manual_seed(0)
+        each.resize_token_embeddings(57, mean_resizing=False)
+    assert_same_step(torch, model, eager)
+
+
+def test_a_second_call_compiles_a_block_that_is_new(torch, twins, plain, graphs):
+    model, eager = twins.optimize(plain.GPT()), plain.GPT()
+    eager.transformer.h[1] = plain.WithExpert(8)
+    model.transformer.h[1] = plain.WithExpert(8)
+    model.load_state_dict(eager.state_dict())
+    assert_same_step(torch, twins.optimize(model), eager)
+    assert count(graphs, "silu", "gelu") == 1
+
+
 def test_stages_are_searched_for_blocks(torch, twins, plain, graphs):
     nn = torch.nn
     stages = [nn.Sequential(*(plain.Block(width) for _ in range(3))) for width in (8, 4)]

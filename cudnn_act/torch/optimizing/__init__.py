@@ -90,8 +90,14 @@ class _Installer:
         self._options = options
         self._forwards: dict[Hashable, Function] = {}
 
-    def install(self, module: nn.Module, trunk: tails.Trunk | None = None) -> None:
-        """Compile the module's tail if it is in the trunk, and else its whole ``forward``."""
+    def install(
+        self, module: nn.Module, trunk: tails.Trunk | None = None, *, is_in_block: bool = False
+    ) -> None:
+        """Compile the module's tail if it is in the trunk, and else its whole ``forward``.
+
+        Inside a block that includes the decorators, as the block's own graph would. A decorator
+        may run other code in place of its function, as that of transformers' experts does.
+        """
         if _installed_in(module):
             return
         name = _name_of_forward(module)
@@ -108,31 +114,31 @@ class _Installer:
         # Dynamo fixes floats, such as each block's rate of stochastic depth. Blocks that differ in
         # one can share no graph, so they do not share the limit on graphs either.
         floats = (v for each in module.modules() for v in vars(each).values() if type(v) is float)
-        key = own, trunk, blocks.structure_of(module), *floats
+        key = own, trunk, is_in_block, blocks.structure_of(module), *floats
         if key not in self._forwards:
-            self._forwards[key] = self._forward(type(module), own, trunk)
+            self._forwards[key] = self._forward(type(module), own, trunk, is_in_block)
         # As a method, it goes to a deep copy bound to that copy, and is pickled as the class's own.
         setattr(module, name, types.MethodType(self._forwards[key], module))
         setattr(module, torch_internals.REPLICATE, types.MethodType(_replicate, module))
 
     def _install_in_children(self, module: nn.Module) -> None:
         for child in filter(blocks.is_composite, module.children()):
-            self.install(child)
+            self.install(child, is_in_block=True)
 
     def _forward(
-        self, cls: type[nn.Module], own: Function | None, trunk: tails.Trunk | None
+        self,
+        cls: type[nn.Module],
+        own: Function | None,
+        trunk: tails.Trunk | None,
+        is_in_block: bool,
     ) -> Function:
         @functools.cache
         def compiled(function: Function) -> Function:
-            inner = decorators.layers(function)[-1]
-            if not trunk:
-                graphs = Graphs(inner, self._options, descend=self._install_in_children)
-                return decorators.replaced(function, inner, graphs)
-            if tail := tails.find(inner, trunk):
-                children = tail.attributes - trunk.names
-                wrap = functools.partial(Graphs, options=self._options, children=children)
-                return decorators.replaced(function, inner, tails.cut(inner, tail, wrap))
-            return function
+            if trunk:
+                return tails.cut(function, trunk, lambda f, names: Graphs(f, self._options, names))
+            inner = function if is_in_block else decorators.layers(function)[-1]
+            graphs = Graphs(inner, self._options, descend=self._install_in_children)
+            return decorators.replaced(function, inner, graphs)
 
         @functools.wraps(own or cls.forward)
         def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

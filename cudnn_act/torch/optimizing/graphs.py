@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import logging
 import weakref
@@ -111,8 +112,13 @@ class Graphs:
 
 
 def _compiled(function: Function, backend: Function, *, may_break: bool) -> Function:
-    """As ``torch.compile``, with settings of Dynamo's that hold during each call."""
-    return torch_internals.with_dynamo_settings(
+    """As ``torch.compile``, with settings of Dynamo's that hold during each call.
+
+    Tracing leaves cyclic garbage that refers to the arguments, and so to a key-value cache and to
+    the step's autograd graph. With the collector paused during the call, that garbage stays in the
+    youngest generation, and goes at once. Otherwise it would wait for a full collection.
+    """
+    compiled = torch_internals.with_dynamo_settings(
         PRIVATE.compile(backend, error_on_graph_break=not may_break)(function),
         dynamic=caches.DYNAMIC,
         recompile_limit=_MOST_GRAPHS,
@@ -120,7 +126,19 @@ def _compiled(function: Function, backend: Function, *, may_break: bool) -> Func
         optimize_ddp=False,  # the backend needs no cuts, and Dynamo refuses small buckets
         ignore_logging_functions=_WithWarningOnce(PRIVATE.dynamo_config.ignore_logging_functions),
         suppress_errors=may_break,  # after a break, the call cannot start over
+        run_gc_after_compile=False,
     )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not gc.isenabled():
+            return compiled(*args, **kwargs)
+        gc.disable()
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            gc.enable()
+
+    return call
 
 
 class _WithWarningOnce(set[object]):
