@@ -168,7 +168,9 @@ class Loss(BuiltIn):
 
 
 def _labels(label: str, value: object) -> Value:
-    if not (isinstance(value, Value) and isinstance(value.op, Input)):
+    if not isinstance(value, Value):
+        raise TypeError(f"{label} must be an array of integers, got {shown(value)}")
+    if not isinstance(value.op, Input):
         raise TypeError(f"{label} must be an array of integers, as it was passed in the call")
     if (dtype := dtype_of(value)).is_index:
         return current().node(Alias(), value)  # `real` would refuse the array itself

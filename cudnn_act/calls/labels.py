@@ -6,8 +6,9 @@ bad label cannot read out of bounds, even on a device, where nothing checks it.
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,9 @@ class _Tables(ArrayLibrary):
     def __init__(self) -> None:
         self._made = weakref.WeakKeyDictionary[Device, dict[object, tuple[int, object]]]()
 
+    def constructor(self, spec: Spec) -> Callable[[], object]:
+        return itertools.repeat(self.empty(spec, None)[1]).__next__
+
     def empty(self, spec: Spec, queue: Any) -> tuple[int, object]:
         made, length = self._made.setdefault(spec.device, {}), 1 << spec.shape[0].bit_length()
         if (key := (spec.dtype, length)) not in made:
@@ -89,16 +93,20 @@ class _Checker(Backend):
         return "; The host first checks the labels."
 
     def prepare(self, task: Task, device: Any) -> Launch:
-        return later(_Check, task.layout)
+        return later(LabelCheck, task.layout)
 
 
-class _Check(Launch):
+class LabelCheck(Launch):
     def __init__(self, layout: Layout) -> None:
         self._shape, (self._labels,) = layout.shape, layout.inputs
+        self.slot = self._labels.slot
 
     def __call__(self, pointers: Sequence[int], scalars: tuple[int, int], queue: Any) -> None:
-        (slot, dtype, strides, offset, _), (count, ignore_index) = self._labels, scalars
-        raw = overlap.array_at(pointers[slot] + offset, self._shape, strides, dtype.size)
+        self.check(*scalars, pointers[self.slot])
+
+    def check(self, count: int, ignore_index: int, address: int) -> None:
+        _, dtype, strides, offset, _ = self._labels
+        raw = overlap.array_at(address + offset, self._shape, strides, dtype.size)
         labels: Any = raw.view(dtype.numpy)
         is_bad = ((labels < 0) | (labels >= count)) & (labels != ignore_index)
         if np.count_nonzero(is_bad):

@@ -112,7 +112,7 @@ class Operation:
         values = self.with_axes(values)
         is_bare = out is None and stream is None and backend is None and blend is None
         claim = CLAIMS.get(type(values[0])) if is_bare and values else None
-        if claim and self.definition.keepdims and (result := claim(self, values)) is not None:
+        if claim and (result := claim(self, values)) is not None:
             return result
         try:
             arguments, request = self._gather(values, out, backend, blend)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cudnn_act as ca
+from cudnn_act.calls.runner import Runner
 from cudnn_act.ops.define import definition_of
 from testkit import norms
 from testkit.helpers import assert_same_bits, backward_recipe, normal
@@ -165,6 +166,18 @@ def test_a_bad_label_is_an_error_on_the_host(bad):
     assert (dx == 9).all()
 
 
+def test_a_repeated_call_is_replayed_on_the_labels_that_it_gets(monkeypatch):
+    def both(labels):
+        return ca.cross_entropy(X, labels), ca.cross_entropy.backward(1.0, X, labels)
+
+    other = np.roll(LABELS, 1)
+    want = both(other)
+    both(LABELS)
+    monkeypatch.setattr(Runner, "launch", None)
+    for found, wanted in zip(both(other), want, strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
 def test_a_bad_label_is_nan_for_its_row_on_a_device(accelerator):
     loss, dx = found(accelerator, X, np.array([7, 6, -100, -1, 2**32 + 1]), reduction="none")
     assert np.isnan(loss).tolist() == [True, False, False, True, True]
@@ -177,7 +190,7 @@ def test_a_bad_label_is_nan_for_its_row_on_a_device(accelerator):
         ({"labels": LABELS * 1.0}, TypeError, "labels must be an array of integers, got float64"),
         ({"labels": [1.0] * 5}, TypeError, "labels must be an array of integers, got float64"),
         ({"labels": LABELS > 0}, TypeError, "labels must be an array of integers, got bool"),
-        ({"labels": None}, TypeError, "labels must be an array of integers"),
+        ({"labels": None}, TypeError, "labels must be an array of integers, got None"),
         ({"labels": LABELS[:4]}, ValueError, r"has shape \(4,\), but must have shape \(5,\)"),
         ({"labels": LABELS[:, None]}, ValueError, r"must have shape \(5,\)"),
         ({"labels": LABELS[:1]}, ValueError, r"must have shape \(5,\)"),

@@ -3,7 +3,8 @@
 A kernel that sweeps the L2 cache evicts the interpreter, whose checks then take several times as
 long as in a tight loop: a quarter of a ``relu`` on 1 MiB. So once a call has been made twice, the
 runner's work is recorded under a fingerprint of the arguments. Compiled code follows the recording
-from then on. It decides nothing and refuses nothing, so all errors come from the runner.
+from then on. It decides nothing and refuses nothing, so all errors come from the runner, or from
+the runner's own check of a loss's labels, which it calls.
 
 On a GPU the launch needs Python. There the compiled code only finds the runner and checks for
 overlaps, which spares describing the arguments, and then calls ``Runner.launch``.

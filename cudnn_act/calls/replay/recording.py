@@ -10,7 +10,7 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 from cudnn_act.arrays.overlap import Hazard
 from cudnn_act.backends.cpu import jit, threads
@@ -25,6 +25,7 @@ from cudnn_act.backends.cpu.builder import (
     words,
 )
 from cudnn_act.calls.arguments import Arguments
+from cudnn_act.calls.labels import LabelCheck
 from cudnn_act.calls.replay import fingerprint
 from cudnn_act.calls.replay.fingerprint import MOST_ARRAYS, Found
 from cudnn_act.calls.runner import Runner
@@ -60,20 +61,22 @@ _METH_FASTCALL = 0x80
 
 
 class _Recording(ctypes.Structure):
-    """The header. Five lists follow it, and its first five fields are their lengths.
+    """The header. Six lists follow it, and its first six fields are their lengths.
 
     ``setting`` is the array library's function that gives its thread count, or 0. ``launch`` is 0,
     or ``Runner.launch`` for a call that needs Python from there on, as on a GPU.
     """
 
-    _fields_ = words("hazards constructors written steps results is_tuple setting launch")
+    _fields_ = words("hazards checks constructors written steps results is_tuple setting launch")
 
 
 class _HazardFields(ctypes.Structure):
     _fields_ = words(" ".join(Hazard._fields))
 
 
-class _Written(ctypes.Structure):
+class _PythonCall(ctypes.Structure):
+    """A check gets the address of the slot's array. A report of a write gets the array."""
+
     _fields_ = words("slot function")
 
 
@@ -96,17 +99,24 @@ def record(call: Sequence[object], runner: Runner, arguments: Arguments) -> obje
         return None
     hazards = [word for hazard in runner.hazards for word in hazard]
     scalars = runner.check(arguments)
-    launches = [launch for launch in runner.launches if isinstance(launch, HostLaunch)]
-    heads = list(map(HostLaunch.head, launches, cast("list[bytes]", scalars)))
+    steps: list[tuple[object, Any]] = list(zip(runner.launches, scalars, strict=False))
+    launches = [each for each, _ in steps if isinstance(each, HostLaunch)]
+    heads = [each.head(own) for each, own in steps if isinstance(each, HostLaunch)]
     if fixed.device is not HOST or None in heads:
         rest = functools.partial(runner.launch, scalars)
         row = flatten(_Recording, hazards=len(runner.hazards), launch=id(rest)) + hazards
         return struct.pack(f"={len(row)}q", *row), rest, plain
+    checks = [
+        (each.slot, functools.partial(each.check, *own))
+        for each, own in steps
+        if isinstance(each, LabelCheck)
+    ]
     constructors = [make(spec) for spec in runner.missing if (make := spec.library.constructor)]
     setting = next((each.code.setting for each in launches if each.job.threads > 1), None)
     row = flatten(
         _Recording,
         hazards=len(runner.hazards),
+        checks=len(checks),
         constructors=len(constructors),
         written=len(fixed.written),
         steps=len(launches),
@@ -115,12 +125,13 @@ def record(call: Sequence[object], runner: Runner, arguments: Arguments) -> obje
         setting=id(setting) if setting else 0,
     )
     row += hazards
+    row += [word for slot, check in checks for word in (slot, id(check))]
     row += map(id, constructors)
     row += [word for slot, written in fixed.written for word in (slot, id(written))]
     for launch, head in zip(launches, filter(None, heads), strict=True):
         row += launch.code.launcher.address, id(head), len(head)
     row += fixed.results
-    return struct.pack(f"={len(row)}q", *row), runner, heads, constructors, setting, plain
+    return struct.pack(f"={len(row)}q", *row), runner, heads, checks, constructors, setting, plain
 
 
 def _give_up(f: Function) -> None:
@@ -184,9 +195,10 @@ def _follow() -> Function:
     f = Function("follow", 3)
     recording, found = Record(_Recording, f.parameters[0]), Record(Found, f.parameters[1])
     hazards = recording.address + ctypes.sizeof(_Recording)
-    constructors = hazards + recording.hazards * ctypes.sizeof(_HazardFields)
+    checks = hazards + recording.hazards * ctypes.sizeof(_HazardFields)
+    constructors = checks + recording.checks * ctypes.sizeof(_PythonCall)
     written = constructors + recording.constructors * 8
-    steps = written + recording.written * ctypes.sizeof(_Written)
+    steps = written + recording.written * ctypes.sizeof(_PythonCall)
     results = steps + recording.steps * ctypes.sizeof(_KernelCall)
 
     def needed(value: Word) -> Word:
@@ -200,12 +212,17 @@ def _follow() -> Function:
         needed((hazard.low >= distance) | (distance >= hazard.high) | in_place)
     with f.when(recording.launch):
         f.leave(_launch_in_python(f, recording.launch, found, f.parameters[2]))
+    with records(_PythonCall, checks, 0, recording.checks) as (_, check):
+        address = needed(f.call("PyLong_FromSize_t", found.addresses[check.slot]))
+        verdict = f.call("PyObject_CallOneArg", check.function, address)
+        _drop(f, address, verdict)
+        needed(verdict)
     with f.loop(0, recording.constructors) as n:
         slot = found.count
         found.arrays[slot] = needed(f.call("PyObject_CallNoArgs", constructors[n]))
         found.set(count=slot + 1)
         found.addresses[slot] = needed(f.call("address", found.arrays[slot]))
-    with records(_Written, written, 0, recording.written) as (_, out):
+    with records(_PythonCall, written, 0, recording.written) as (_, out):
         _drop(f, needed(f.call("PyObject_CallOneArg", out.function, found.arrays[out.slot])))
     settings = Record(threads.Settings, f.address_of(threads.SETTINGS))
     limit = f.variable(settings.limit)
