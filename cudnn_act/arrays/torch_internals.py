@@ -43,6 +43,7 @@ PATHS = {
     "is_zero": "Tensor._is_zerotensor",  # autograd makes zeros that have no memory
     "engine": "autograd.Variable._execution_engine",
     "wrapper": "Tensor._make_wrapper_subclass",
+    "without_torch_function": "_C.DisableTorchFunction",
     "tree_map": "utils._pytree.tree_map",
     "saved_hooks": "_C._autograd._top_saved_tensors_default_hooks",
     "push_saved_hooks": "_C._autograd._push_saved_tensors_default_hooks",
@@ -406,6 +407,12 @@ def bare_apply(node: type[torch.autograd.Function]) -> Callable[..., Any]:
 def tensor_without_memory(cls: type[torch.Tensor], like: torch.Tensor) -> Any:
     """An instance of a subclass that runs torch's operators itself."""
     return PRIVATE.wrapper(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+def give_memory(wrapper: torch.Tensor, owner: torch.Tensor) -> None:
+    """Have a ``tensor_without_memory`` share the memory of an ordinary tensor."""
+    with PRIVATE.without_torch_function():
+        wrapper.data = owner
 
 
 def after_backward(function: Callable[[], object]) -> None:

@@ -37,6 +37,7 @@ def spellings(torch):
         "ignoring a class": lambda z, y: flat(z, y.clamp(min=0), ignore_index=0),
         "shifted": lambda z, y: flat(z[..., :-1, :].contiguous(), y[..., 1:].contiguous()),
         "transposed": lambda z, y: f.cross_entropy(z.transpose(1, 2), y, reduction="none"),
+        "transposed by keywords": lambda z, y: f.cross_entropy(z.transpose(dim0=1, dim1=2), y),
         "shifted and permuted": lambda z, y: f.cross_entropy(
             z[:, :-1].permute(0, 2, 1), y[:, 1:], reduction="none", label_smoothing=0.1
         ),
@@ -163,6 +164,12 @@ def observers(torch):
         logits.detach().zero_()
         return torch.from_numpy(found.numpy())
 
+    def read_without_an_operator(loss, logits, args):
+        first, second = (torch.autograd.grad(loss, logits, retain_graph=True)[0] for _ in range(2))
+        alias = loss.new_empty(0)
+        alias.data = first
+        return alias + 0, torch.from_dlpack(torch.to_dlpack(second)) + 0
+
     def twice(loss, logits, args):
         return [gradients(torch, loss, args, retain_graph=True) for _ in range(2)]
 
@@ -176,6 +183,7 @@ def observers(torch):
     return {
         **{f.__name__: f for f in (hooked, changed_in_place, retained, asked, twice, second_order)},
         "batched": batched,
+        "read without an operator": read_without_an_operator,
         "another loss": lambda loss, z, args: gradients(torch, loss + z.logsumexp(-1).sum(), args),
         "only the logits": lambda loss, z, args: gradients(torch, z.sin(), args),
     }
@@ -215,6 +223,73 @@ def test_a_tied_weight_a_shift_and_a_learned_temperature(torch, fast, caplog):
     assert not [each for each in fused(caplog) if each.startswith("fused add at")]
 
 
+def test_backward_may_run_under_autocast(torch, fast, caplog):
+    function, args = model(torch), inputs(torch, "float32")
+    loss, _ = fast(function)(*args)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = gradients(torch, loss, args)
+    torch.testing.assert_close(found, outcome(torch, function, args)[2:])
+    assert is_sliced(caplog)
+
+
+def heads(torch):
+    linear = torch.nn.functional.linear if torch else None
+    return {
+        "keywords": lambda x, w, b: linear(bias=b, weight=w, input=x),
+        "a weight that is the input": lambda x, w, b: linear(w, w),
+        "one bias for all classes": lambda x, w, b: linear(x, w, b[:1]),
+        "a bias with two axes": lambda x, w, b: linear(x, w, b[None]),
+        "a bias for each logit": lambda x, w, b: linear(x[0], w, x[1, :, :1] * b),
+        "an input that is overwritten": lambda x, w, b: (linear((h := x + 1)[:, 1:], w), h.neg_())[
+            0
+        ],
+    }
+
+
+@pytest.mark.parametrize("head", heads(None))
+def test_unusual_operands_of_a_head(torch, fast, caplog, head):
+    linear, loss = heads(torch)[head], spellings(torch)["mean"]
+
+    def function(*args):
+        logits = linear(*args)
+        return loss(logits, torch.arange(logits.numel() // CLASSES))
+
+    args = inputs(torch)[:3]
+    losses = (f(*args) for f in (fast(function), function))
+    assert_alike(torch, *((y, gradients(torch, y, args, materialize_grads=True)) for y in losses))
+    assert is_sliced(caplog) or head.startswith("a bias")
+
+
+def test_axes_that_depend_on_sizes(torch, fast, randn):
+    def function(x, labels):
+        return torch.nn.functional.cross_entropy(x.transpose(1, x.size(0)), labels)
+
+    x = randn(BATCH, LENGTH, CLASSES, grad=True)
+    labels = inputs(torch, device=x.device)[3]
+    assert_alike(torch, fast(function, dynamic=True)(x, labels), function(x, labels))
+
+
+def test_a_copy_for_the_loss_keeps_its_values_when_the_logits_are_overwritten(torch, fast):
+    def of_a_view(x, labels):
+        logits = x * 2
+        shifted = logits[:, :-1].contiguous()
+        logits.neg_()
+        return loss(shifted, labels[:, 1:].contiguous())
+
+    def of_an_input(x, labels, other):
+        widened = x.float()
+        other.neg_()
+        return loss(widened, labels)
+
+    loss, labels = spellings(torch)["mean"], inputs(torch)[3]
+    x = torch.randn(BATCH, LENGTH, CLASSES)
+    torch.testing.assert_close(fast(of_a_view)(x, labels), of_a_view(x, labels))
+    compiled, x = fast(of_an_input), x.bfloat16()
+    for other in x.clone(), x.detach():  # only the second has the memory of `x`
+        want = loss(x.float(), labels)
+        torch.testing.assert_close(compiled(x, labels, other), want)
+
+
 @pytest.mark.parametrize("shape", [(40, 7), (3, 5, 4, 6)])
 @pytest.mark.parametrize("trains", [True, False])
 def test_logits_that_no_linear_makes(torch, fast, caplog, randn, shape, trains):
@@ -248,14 +323,16 @@ def test_all_labels_ignored(torch, fast, spelling):
     assert_alike(torch, outcome(torch, fast(function), args), outcome(torch, function, args))
 
 
-def test_rows_that_are_sliced_off_may_hold_anything(torch, fast, randn):
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_rows_that_are_sliced_off_may_hold_anything(torch, request, randn, is_fused):
     def function(x, labels):
         return spellings(torch)["shifted"](x + poison, labels)
 
     x, labels = randn(BATCH, LENGTH, CLASSES, grad=True), inputs(torch)[3]
     poison = torch.zeros_like(x)
     poison[:, -1], poison[1, 4, 5] = torch.nan, -torch.inf
-    found, want = (f(x, labels.to(x.device)) for f in (fast(function), function))
+    compiled = request.getfixturevalue("fast" if is_fused else "usual")(function, dynamic=True)
+    found, want = (f(x, labels.to(x.device)) for f in (compiled, function))
     assert want.isfinite()
     assert_alike(torch, *((y, torch.autograd.grad(y, x)) for y in (found, want)))
 

@@ -62,6 +62,7 @@ def _made_whole(given: object) -> object:
         with torch.no_grad():
             whole = given._whole = given.columns(slice(None))
         given.columns = lambda part: whole[..., part]  # a hook may change it in place
+        torch_internals.give_memory(given, whole)  # for code that reads it without any operator
     return whole
 
 
@@ -100,6 +101,10 @@ class HeadCall:
             args = *[None if each is None else each.to(self._dtype) for each in args[:3]], args[3]
         if torch_internals.is_transformed():
             return self._compute(*args), None
+        x: Any = args[0]
+        if not (x.is_contiguous() or any(given)):
+            # `linear` saves a copy of rows that are no matrix, so that `x` may be overwritten.
+            args = x.flatten(0, -2).view(x.shape), *args[1:]
         with torch.no_grad():
             logits = self._compute(*args)
         spare = None
@@ -178,8 +183,11 @@ class OutputHead(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = (None,) * 3 if dys[0] is None else ctx.call._backward(ctx, dys[0])
-        return None, None, *found
+        if dys[0] is None:
+            return (None,) * 5
+        # `backward` may be called under autocast, which would mix the dtypes of the slices.
+        with torch.autocast(ctx.call._device, enabled=False):
+            return None, None, *ctx.call._backward(ctx, dys[0])
 
 
 _head = recomputing.dropping(torch_internals.bare_apply(OutputHead), saves_result=True)

@@ -67,6 +67,7 @@ def row_losses(
     input: Tensor, labels: Tensor, classes: Tensor, smoothing: float, axis: int
 ) -> Tensor:
     """Each row's cross entropy, in float32 or float64. It has the shape of ``labels``."""
+    input = input.masked_fill(labels < 0, 0)  # a row that the model has sliced off may hold NaN
     logits = input.to(torch.promote_types(input.dtype, torch.float32)).movedim(axis, -1)
     losses = functional.cross_entropy(
         logits.reshape(-1, logits.shape[-1]),

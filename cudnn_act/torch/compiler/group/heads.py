@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -49,10 +49,13 @@ class Head(NamedTuple):
     @property
     def args(self) -> list[Node | None]:
         """The input, the weight, the bias and the shift."""
-        call = call_of(self.nodes[0])
-        assert call
-        given = (call.argument(*each) for each in enumerate(("input", "weight", "bias")))
-        return [*given, self.finish.shift]
+        return [*_operands(self.nodes[0]), self.finish.shift]
+
+
+def _operands(linear: Node) -> list[Any]:
+    call = call_of(linear)
+    assert call
+    return [call.argument(*each) for each in enumerate(("input", "weight", "bias"))]
 
 
 def head_of(region: Region, *, eager_rounding: bool) -> Head | None:
@@ -84,10 +87,11 @@ def _back_to_a_linear(analysis: Analysis, logits: Node) -> list[Node] | None:
             return None
         nodes.insert(0, given[0])
     product, whole = nodes[0], example(logits)
-    x, weight, *_ = given = product.all_input_nodes
+    (x, weight, bias), given = _operands(product), product.all_input_nodes
     is_usual = (
         all(map(is_dense, given))
         and example(x).ndim >= example(weight).ndim == 2
+        and (bias is None or example(bias).ndim < 2)  # the head sums its gradient over all rows
         and all(same_shape(example(node), whole) and is_row_major(example(node)) for node in nodes)
         and analysis.epoch[product] == analysis.epoch[logits]
         and not any(map(analysis.is_reshaped, (*given, *nodes)))

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.torch.compiler.effects import call_of, effect_of, family_of, name_of, views_of
+from cudnn_act.torch.compiler.effects import call_of, effect_of, family_of, memories_of, name_of
 from cudnn_act.torch.compiler.functions.entry import Effect, Family
-from cudnn_act.torch.compiler.metadata import example, function_of, is_alias, is_dense
+from cudnn_act.torch.compiler.metadata import example, function_of, is_alias, is_dense, storage
 
 
 def between(first: Node, last: Node) -> Iterator[Node]:
@@ -31,8 +31,12 @@ def is_exposed(source: Node, reader: Node) -> bool:
         return False
     if effect_of(source) is Effect.UNKNOWN:  # it works in place, so older views have its memory too
         return True
-    views = set(views_of(source))
-    return any(may_change_a_mode(n) or views.intersection(n.all_input_nodes) for n in writers)
+    own = memories_of(source)
+    inputs = {storage(node) for node in source.graph.nodes if not node.op.startswith("call")}
+    if own & inputs:  # in another call, any two of the graph's inputs may share their memory
+        own |= inputs
+    written = (memories_of(given) for node in writers for given in node.all_input_nodes)
+    return any(map(may_change_a_mode, writers)) or not all(map(own.isdisjoint, written))
 
 
 def is_move(node: Node) -> bool:

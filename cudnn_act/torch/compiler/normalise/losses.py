@@ -130,19 +130,19 @@ def _earlier(logits: _Logits) -> _Logits | None:
         return found._replace(rows=index) if axis == -1 and is_slices and is_most else None
     order = list(range(before.ndim - 1))
     order.insert(axis + before.ndim, before.ndim - 1)
-    return found._replace(axis=-1) if _order_of_axes(call, before.ndim) == order else None
+    return found._replace(axis=-1) if _order_of_axes(node, call) == order else None
 
 
 def _is_slice(index: object) -> bool:
     return isinstance(example(index) if isinstance(index, Node) else index, slice)
 
 
-def _order_of_axes(call: NodeCall, rank: int) -> list[int] | None:
-    """For a transposition, the axis of its input that each axis of its result is."""
-    if call.name not in ("transpose", "permute", "movedim") or call.kwargs:
+def _order_of_axes(node: Node, call: NodeCall) -> list[int] | None:
+    """For a transposition of fixed axes, the axis of its input that each axis of its result is."""
+    if call.name not in ("transpose", "permute", "movedim") or len(node.all_input_nodes) > 1:
         return None
-    lengths = range(2, 2 + rank)
-    moved = getattr(torch.empty(*lengths, device="meta"), call.name)(*call.args[1:])
+    lengths = range(2, 2 + example(node).ndim)
+    moved = getattr(torch.empty(*lengths, device="meta"), call.name)(*call.args[1:], **call.kwargs)
     return list(map(lengths.index, moved.shape))
 
 
