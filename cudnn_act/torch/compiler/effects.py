@@ -19,7 +19,7 @@ from cudnn_act.arrays.torch_internals import PRIVATE
 from cudnn_act.torch import dynamo, exporting
 from cudnn_act.torch.compiler.functions import spellings
 from cudnn_act.torch.compiler.functions.entry import Effect, Entry, Family
-from cudnn_act.torch.compiler.functions.table import FUNCTIONS, OWN
+from cudnn_act.torch.compiler.functions.table import FUNCTIONS, OWN, RESHAPING
 from cudnn_act.torch.compiler.metadata import example, hint, holds_a_number, storage
 from cudnn_act.torch.tensors import SYMBOLIC
 
@@ -178,6 +178,14 @@ def is_shown_to_copy(view: Node) -> bool:
 def _converts(node: Node, given: Node) -> bool:
     kinds = {(v.dtype, v.device, hint(math.prod(v.shape))) for v in map(example, (node, given))}
     return len(kinds) > 1
+
+
+def reshaped_by(node: Node) -> list[Node]:
+    """The tensors whose shapes or strides it may change in place."""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    if name.partition(".")[0] in RESHAPING or node.kwargs.get("out") is not None:
+        return node.all_input_nodes
+    return []
 
 
 def is_only_read(node: Node) -> bool:

@@ -82,6 +82,19 @@ def test_a_dropout_passes_no_other_draw_and_no_write(torch, fast, randn):
         assert_alike(torch, found, want, rtol=1e-4, atol=1e-4)
 
 
+def test_an_earlier_tensor_may_be_transposed_in_place_meanwhile(torch, fast, randn):
+    def function(x):
+        product = x @ x
+        h = product.sin() * 2
+        product.t_()
+        y = torch.nn.functional.dropout(h).sin()
+        product.t_()
+        return y
+
+    x = randn(8, 8)
+    assert_alike(torch, *(seeded(torch, f, x) for f in (fast(function), function)))
+
+
 def test_any_size_and_any_share(torch, usual, caplog, randn):
     def function(x, share):
         unused = torch.nn.functional.dropout(x, 0.5)  # noqa: F841  # it draws all the same

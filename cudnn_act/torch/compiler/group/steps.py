@@ -18,7 +18,7 @@ from cudnn_act.calls.definition import RESERVED
 from cudnn_act.formula.reductions import Axes
 from cudnn_act.op import Op, operation_of
 from cudnn_act.torch.compiler import layouts
-from cudnn_act.torch.compiler.effects import NodeCall, call_of, effect_of, memories_of
+from cudnn_act.torch.compiler.effects import NodeCall, call_of, effect_of, memories_of, reshaped_by
 from cudnn_act.torch.compiler.functions import slow_rows
 from cudnn_act.torch.compiler.functions.entry import (
     Effect,
@@ -29,7 +29,7 @@ from cudnn_act.torch.compiler.functions.entry import (
     Saves,
 )
 from cudnn_act.torch.compiler.functions.norms import UNKNOWN_OPTION
-from cudnn_act.torch.compiler.functions.table import OWN, RESHAPING
+from cudnn_act.torch.compiler.functions.table import OWN
 from cudnn_act.torch.compiler.group import rounding
 from cudnn_act.torch.compiler.metadata import (
     example,
@@ -96,7 +96,7 @@ class Analysis:
         self.effects: dict[Node, Effect] = {}
         self.epoch: dict[Node, int] = {}
         self.position = {node: n for n, node in enumerate(graph.nodes)}
-        self._distrusted = {id(example(each)) for node in graph.nodes for each in _reshaped(node)}
+        self._distrusted = {id(example(each)) for node in graph.nodes for each in reshaped_by(node)}
         inputs = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
         #: The memory of the graph's inputs, and how many of them have it.
         self._lasting = collections.Counter(map(storage, inputs))
@@ -295,10 +295,3 @@ def _has_options(cast: NodeCall) -> bool:
     """Whether it is given more than a dtype and a device, such as ``copy=True``."""
     is_flag = (isinstance(each, bool | torch.memory_format) for each in cast.args)
     return any(is_flag) or not cast.kwargs.keys() <= {"dtype", "device", "other"}
-
-
-def _reshaped(node: Node) -> list[Node]:
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    if name.partition(".")[0] in RESHAPING or node.kwargs.get("out") is not None:
-        return node.all_input_nodes
-    return []

@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from cudnn_act.arrays import torch_internals
-from cudnn_act.torch.compiler.effects import call_of, effect_of, family_of, memories_of, name_of
+from cudnn_act.torch.compiler.effects import (
+    call_of,
+    effect_of,
+    family_of,
+    memories_of,
+    name_of,
+    reshaped_by,
+)
 from cudnn_act.torch.compiler.functions.entry import Effect, Family
 from cudnn_act.torch.compiler.metadata import example, function_of, is_alias, is_dense, storage
 
@@ -37,6 +44,12 @@ def is_exposed(source: Node, reader: Node) -> bool:
         own |= inputs
     written = (memories_of(given) for node in writers for given in node.all_input_nodes)
     return any(map(may_change_a_mode, writers)) or not all(map(own.isdisjoint, written))
+
+
+def _is_reshaped(node: Node) -> bool:
+    """Whether any op reshapes it in place, so that its example value does not describe it."""
+    changed = (given for each in node.graph.nodes for given in reshaped_by(each))
+    return any(example(given) is example(node) for given in changed)
 
 
 def is_move(node: Node) -> bool:
@@ -73,6 +86,7 @@ def look_alike(node: Node, is_alike: Callable[[Tensor, Tensor], bool]) -> Node:
             is_dense(each)
             and example(each).device == value.device
             and is_alike(example(each), value)
+            and not _is_reshaped(each)
         ):
             return each
     return node
