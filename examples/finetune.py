@@ -26,6 +26,10 @@ NOTES = [
     "Harbour log, Tuesday. Wind from the west. The ferry left on time, and nothing was damaged.",
     "Harbour log, Wednesday. Rain all day. The ferry stayed in, and the crew painted the ramp.",
     "Harbour log, Thursday. Clear and cold. The ferry left early with a load of salt and timber.",
+    "Harbour log, Friday. A swell from the south. The ferry left on time, and came back at dusk.",
+    "Harbour log, Saturday. Snow by noon. The ferry left twice, and the second trip was empty.",
+    "Harbour log, Sunday. No wind at all. The ferry stayed in, and the engine got a new filter.",
+    "Harbour log, Monday. Ice along the quay. The ferry left an hour late with nineteen sheep.",
 ]
 
 
@@ -42,7 +46,7 @@ def main(steps: int, eager: bool) -> None:
         settings = TrainingArguments(
             folder,
             max_steps=steps,
-            per_device_train_batch_size=4,
+            per_device_train_batch_size=8,
             learning_rate=1e-3,
             logging_steps=1,
             save_strategy="no",
