@@ -94,6 +94,24 @@ def test_each_spelling_is_fused_and_right(torch, fast, caplog, spelling, returns
     assert "left cross_entropy" not in caplog.text
 
 
+@pytest.mark.parametrize("head", ["T", "mT", "t", "BART's"])
+def test_other_spellings_of_a_head_take_their_gradient_in_slices(torch, fast, caplog, head):
+    product = {
+        "T": lambda x, weight: x @ weight.T,
+        "mT": lambda x, weight: torch.matmul(x, weight.mT),
+        "t": lambda x, weight: x.matmul(weight.t()),
+        "BART's": lambda x, weight: torch.nn.functional.linear(x, weight) + shift.to(x.device),
+    }[head]
+    args, shift = inputs(torch), torch.randn(1, CLASSES, dtype=torch.float64)
+
+    def function(x, weight, bias, labels):
+        logits = product(x * bias[:WIDTH], weight)
+        return spellings(torch)["mean"](logits, labels), logits
+
+    assert_alike(torch, outcome(torch, fast(function), args), outcome(torch, function, args))
+    assert is_sliced(caplog)
+
+
 @pytest.mark.parametrize("finish", finishes(None))
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "autocast"])
 def test_gradients_are_as_close_to_float64_as_eager_modes(

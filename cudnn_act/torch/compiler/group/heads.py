@@ -115,6 +115,8 @@ def _finish(analysis: Analysis, nodes: Sequence[Node], is_rounded: bool) -> Fini
         if is_rounded and dtype.itemsize == 2:
             return None
         other = next((each for each in call.args if each is not before), None)
+        while isinstance(other, Node) and edits.is_idle_cast(other):  # as to its own device
+            other = other.all_input_nodes[0]
         is_factor = call.name == "mul" or (call.name == "div" and call.args[0] is before)
         if is_factor and isinstance(other, int | float) and 1e-6 < abs(other) < 1e6:
             factor = other if call.name == "mul" else 1 / other

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
+from torch.nn import functional
 
 from cudnn_act.arrays import torch_internals
 from cudnn_act.torch import exporting
@@ -36,7 +37,7 @@ AUTOCAST = "cudnn_act: autocast"
 
 def simplify(graph: Graph, *, knows_autocast: bool) -> None:
     """``knows_autocast`` says that the graph runs under the autocast that it was traced with."""
-    every = [_skip_if_idle, _fold_padding, _find_rotation, dropouts.part, losses.part]
+    every = [_skip_if_idle, _fold_padding, _find_linear, _find_rotation, dropouts.part, losses.part]
     for edit in every + [_cast_early] * knows_autocast:
         for node in list(graph.nodes):
             if (call := call_of(node)) and call.args and is_dense(node):
@@ -91,6 +92,26 @@ def _fold_padding(convolution: Node, call: NodeCall) -> None:
         convolution.update_arg(0, given)
         convolution.update_arg(4, tuple(map(operator.add, own, amounts[::-2])))
         pad.graph.erase_node(pad)
+
+
+def _find_linear(product: Node, call: NodeCall) -> None:
+    """``x @ weight.T`` is a ``linear``, which is how an output head is recognised."""
+    if call.name != "matmul" or call.in_place or call.kwargs or not all(map(is_dense, call.args)):
+        return
+    x, turned = call.args
+    is_turned = name_of(turned) == "t" or (
+        name_of(turned) == "getattr" and turned.args[1:] in ((), ("T",), ("mT",))
+    )
+    if (
+        is_turned
+        and example(turned).ndim == 2
+        and turned.next is product
+        and list(turned.users) == [product]
+        and x is not turned
+    ):
+        product.op, product.target = "call_function", functional.linear
+        product.args = x, turned.all_input_nodes[0]
+        product.graph.erase_node(turned)
 
 
 def _may_replace(given: Node, copy: Node) -> bool:
