@@ -23,6 +23,7 @@ from cudnn_act.arrays import torch_internals
 from cudnn_act.arrays.torch_internals import PRIVATE, SavedHooks
 from cudnn_act.calls.operation import Operation
 from cudnn_act.support.dtypes import DType
+from cudnn_act.torch import autograd
 from cudnn_act.torch.compiler.cut import derivatives
 from cudnn_act.torch.compiler.cut.drafts import ancestry
 from cudnn_act.torch.compiler.cut.fusion import Fusion
@@ -91,7 +92,9 @@ class Gradient:
         self._operation = operation_of(
             body, given, draft.typed(draft.results), is_differentiated=True
         )
-        self._backward = profiled(f"{body.name} (backward)", self._operation.backward)
+        self._launch = profiled(
+            f"{body.name} (backward)", functools.partial(autograd.gradients, self._operation)
+        )
         #: For each result, the arguments that get a gradient from it.
         self._reached = [derivatives.tracked(draft, [result]) for result in draft.results]
         self._from_dy, self._from_argument = derivatives.shared_gradients(
@@ -236,13 +239,6 @@ class Gradient:
         sources = {n: places[n if n in places else self._from_argument[n]] for n in wanted}
         wrt = tuple(self._operation.names[n] for n in rest)
         return _Pass(wrt, _picker(sources.get(n, 0) for n in range(-1, len(needed) - 1)))
-
-    def _launch(self, dys: tuple[Any, ...], values: Any, wrt: tuple[str, ...]) -> Any:
-        if not (torch.is_grad_enabled() or torch_internals.is_observed()):
-            replay = self._operation.replays.run_plain
-            if found := replay(None, None, None, None, values, dys, None, None, wrt):
-                return found
-        return self._backward(dys, values, wrt)
 
     def _columns(self, dys: tuple[Tensor | None, ...], values: Sequence[Any], part: slice) -> Any:
         """The gradient for a slice of the classes. With the saved statistics, it is elementwise."""
