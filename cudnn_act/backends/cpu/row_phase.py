@@ -256,9 +256,8 @@ class Phase:
             with f.loop(start, count - (chains - 1), chains) as counter:
                 number = _hidden(counter)
                 rows = [self._row(number, chain) for chain in range(chains)]
-                with f.when(width > lanes):  # or the processor sees that the reads are in order
-                    for row in rows:
-                        self._prefetch(row, column, 1)
+                for row in rows if chains > 1 else ():
+                    self._prefetch(row, column, 1)
                 found = self._run([(row, column) for row in rows], mask)
                 for area, terms in zip(areas, found, strict=True):
                     for chain, term in enumerate(terms):
