@@ -141,7 +141,10 @@ def finetuning() -> Iterator[Row]:
         torch.compiler.reset()
         steps = {who: step_of(recipe, who) for who in ("eager", "ours", "Inductor")}
         peaks = {who: _peak(step) for who, step in steps.items()}
-        yield {"recipe": name, "peak": peaks, "seconds": race(steps, 7, is_warm=True)}
+        # Without bfloat16 instructions, a step's time is nearly all that of its emulated products.
+        is_emulated = recipe.autocast and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        seconds = {} if is_emulated else race(steps, 7, is_warm=True)
+        yield {"recipe": name, "peak": peaks, "seconds": seconds}
 
 
 def pretrained() -> Iterator[Row]:

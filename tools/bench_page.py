@@ -122,7 +122,7 @@ def finetuning(record):
         peaks = row["peak"]
         yield from (row["recipe"], f"{peaks['eager'] / 1e6:.0f}")
         yield from (f"{peaks[who] / peaks['eager']:.2f}" for who in ("ours", "Inductor"))
-        yield from against(row, "eager", "Inductor")
+        yield from against(row, "eager", "Inductor") if row["seconds"] else ("", "")
 
     header = ["Recipe", "Eager mode's peak, MB", "Our share of that", "Inductor's"]
     header += ["Speed against eager mode", "Against Inductor"]
