@@ -331,6 +331,18 @@ def test_stages_are_searched_for_blocks(torch, twins, plain, graphs):
     assert [graph.count("gelu") for graph in graphs] == [1, 1]
 
 
+def test_the_convolutions_of_a_bottleneck_stay_in_one_block(torch, twins, need, graphs):
+    """Apart, no convolution could recompute the activation before it."""
+    library = need("transformers")
+    torch.manual_seed(0)
+    config = library.ResNetConfig(depths=[3, 3], hidden_sizes=[16, 32], embedding_size=8)
+    eager, x = library.ResNetModel(config).train(), torch.randn(2, 3, 32, 32)
+    model = twins.optimize(copy.deepcopy(eager))
+    assert_alike(torch, model(x).pooler_output, eager(x).pooler_output)
+    # The stem, and in each stage a first block with a shortcut and one graph for the other two.
+    assert [graph.count("conv2d") for graph in graphs if "conv2d" in graph] == [1, 4, 3, 4, 3]
+
+
 def test_a_model_without_blocks_is_one_graph(torch, twins, graphs):
     nn = torch.nn
     eager, x = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 4)), torch.randn(3, 4)

@@ -36,8 +36,17 @@ def _members(module: nn.Module) -> list[nn.Module]:
 
 
 def _has_repetition(module: nn.Module) -> bool:
-    counts = (Counter(map(type, _members(each))) for each in module.modules())
-    return any(count > 1 for each in counts for count in each.values())
+    """Whether some container in it has a member twice.
+
+    The members of a ``Sequential`` must be equal, and not only of one class. Otherwise they are the
+    parts of one block, as the three convolutions of a ResNet's bottleneck are.
+    """
+    for each in module.modules():
+        kind_of = structure_of if isinstance(each, nn.Sequential) else type
+        kinds = [kind_of(member) for member in _members(each)]
+        if len(set(kinds)) < len(kinds):
+            return True
+    return False
 
 
 def has_forward(module: nn.Module) -> bool:
