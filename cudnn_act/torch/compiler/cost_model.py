@@ -39,7 +39,7 @@ class Costs(NamedTuple):
 
 #: A CPU spends on dropping a tensor at most the time of one pass over it. A GPU's speed is an
 #: estimate from an H100's bandwidth, and is not measured.
-COSTS = {"cpu": Costs(1_000, 4_000, 0, False, 16), "cuda": Costs(250_000, 20_000, 1.25, True, 2)}
+COSTS = {"cpu": Costs(1_000, 4_000, 0, False, 8), "cuda": Costs(250_000, 20_000, 1.25, True, 2)}
 
 
 class Choice(NamedTuple):
