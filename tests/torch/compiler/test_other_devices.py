@@ -73,9 +73,9 @@ def test_each_kernel_of_a_step_gives_the_cpus_values(
         compare("forward", found, want := forward(self, values, out))
         return want
 
-    def checked_backward(self, dys, values, wrt):
+    def checked_backward(self, dys, values, wrt, *rest):
         found = backward(self, there(dys), there(values), wrt, backend=accelerator.backend)
-        compare("backward", found, want := backward(self, dys, values, wrt))
+        compare("backward", found, want := backward(self, dys, values, wrt, *rest))
         return want
 
     function, given = program(torch, need, name)
@@ -102,9 +102,9 @@ def test_a_batch_norm_reads_x_twice_and_takes_seven_launches_on_cuda(
             calls.append((self, values, out))
         return forward(self, values, out, *rest, **named)
 
-    def noted_backward(self, dys, values, wrt):
+    def noted_backward(self, dys, values, wrt, *rest):
         calls.append((self, values, dys, wrt))
-        return backward(self, dys, values, wrt)
+        return backward(self, dys, values, wrt, *rest)
 
     model = torch.nn.Sequential(torch.nn.BatchNorm2d(64, affine=affine), torch.nn.ReLU())
     x, compiled = torch.randn(2, 64, 3, 3).bfloat16().requires_grad_(), fast(model)
