@@ -13,7 +13,7 @@ from tools.documents import DOCS
 Record = dict[str, list[dict[str, Any]]]
 
 #: Each compiler's label, and how far its bars are shifted.
-_BARS = {"ours": ('backend="cudnn_act"', -0.2), "Inductor": ("Inductor", 0.2)}
+_BARS = {"ours": ("cudnn_act", -0.2), "Inductor": ("Inductor", 0.2)}
 
 
 def programs(record: Record) -> Figure:
@@ -34,12 +34,12 @@ def programs(record: Record) -> Figure:
     panel.set_xlabel("Speed, as a multiple of eager mode's")
     panel.invert_yaxis()
     panel.margins(x=0.08)
-    panel.legend(loc="lower right")
+    figure.legend(loc="outside upper center", ncols=2)
     return figure
 
 
 def finetuning(record: Record) -> Figure:
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    figure = Figure(figsize=(11, 5), layout="constrained")
     panel = figure.subplots()
     colours = {"optimize": "C0", "Inductor": "C1"}
     for row, marker in zip(record["pretrained"], itertools.cycle("osD^"), strict=False):
@@ -49,7 +49,7 @@ def finetuning(record: Record) -> Figure:
         panel.plot(*point, marker, color=colour, markersize=9, label=label)
     panel.set(xlabel="Seconds for a step", ylabel="Peak memory of a step, MB", ylim=0)
     panel.grid(alpha=0.3)
-    panel.legend(loc="upper right")
+    figure.legend(loc="outside right upper")
     return figure
 
 
